@@ -1,0 +1,15 @@
+"""Errors that are the user's to mend."""
+
+import difflib
+from typing import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in a config, a file or an argument. The command line prints it without a traceback."""
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the choice nearest to `word`, or "" if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""

@@ -1,0 +1,19 @@
+"""Schedules as data: what each device does, in order. Nothing here imports TensorFlow."""
+
+from pipestages.schedule.actions import Action, Kind, Schedule
+from pipestages.schedule.rules import PipelineSchedule, build_schedule
+from pipestages.schedule.simulator import Costs, Simulation, simulate
+from pipestages.schedule.validator import ScheduleError, validate
+
+__all__ = [
+    "Action",
+    "Costs",
+    "Kind",
+    "PipelineSchedule",
+    "Schedule",
+    "ScheduleError",
+    "Simulation",
+    "build_schedule",
+    "simulate",
+    "validate",
+]

@@ -1,0 +1,67 @@
+"""Actions, and the schedule that lists them."""
+
+import enum
+import re
+from dataclasses import dataclass
+from typing import Dict, Iterator, List, NamedTuple, Tuple
+
+
+class Kind(str, enum.Enum):
+    F = "F"  # forward
+    B = "B"  # input gradient
+    W = "W"  # weight gradient
+    BW = "BW"  # both, as one action
+
+
+class Action(NamedTuple):
+    """One stage's work on one micro-batch. Its text form is stage, kind, micro-batch: `2BW5`."""
+
+    stage: int
+    kind: Kind
+    micro_batch: int
+
+    def __str__(self) -> str:
+        return f"{self.stage}{self.kind.value}{self.micro_batch}"
+
+    @staticmethod
+    def parse(text: str) -> "Action":
+        match = re.fullmatch(r"(\d+)(F|BW|B|W)(\d+)", text.strip().upper())
+        if not match:
+            raise ValueError(f"{text!r} is not an action. Write stage, kind (F, B, W or BW), micro-batch: 2BW5.")
+        return Action(int(match.group(1)), Kind(match.group(2)), int(match.group(3)))
+
+    def parts(self) -> List["Action"]:
+        """This action with BW spelt out as B, then W."""
+        return [self._replace(kind=Kind.B), self._replace(kind=Kind.W)] if self.kind is Kind.BW else [self]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """For each device, the actions of one step in the order in which it runs them."""
+
+    devices: Tuple[Tuple[Action, ...], ...]
+
+    def __str__(self) -> str:
+        return "\n".join(" ".join(map(str, actions)) for actions in self.devices)
+
+    @staticmethod
+    def parse(text: str) -> "Schedule":
+        """Read what `str()` gives: a line for each device, with spaces or commas between actions."""
+        lines = [line.replace(",", " ").split() for line in text.splitlines()]
+        return Schedule(tuple(tuple(map(Action.parse, words)) for words in lines if words))
+
+    def actions(self) -> Iterator[Action]:
+        return (action for actions in self.devices for action in actions)
+
+    @property
+    def stage_devices(self) -> Dict[int, int]:
+        return {action.stage: device for device, actions in enumerate(self.devices) for action in actions}
+
+    @property
+    def count(self) -> int:
+        """The number of micro-batches."""
+        return 1 + max((action.micro_batch for action in self.actions()), default=-1)
+
+    @property
+    def trains(self) -> bool:
+        return any(action.kind is not Kind.F for action in self.actions())

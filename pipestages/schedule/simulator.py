@@ -1,0 +1,70 @@
+"""Plays a schedule against given costs: how long it takes, and what it has to keep."""
+
+from dataclasses import dataclass
+from typing import Dict, List, Sequence, Tuple, Union
+
+from pipestages.schedule.actions import Action, Kind, Schedule
+from pipestages.schedule.validator import execution_order, needs
+
+
+@dataclass(frozen=True)
+class Costs:
+    """One stage's time for one micro-batch, in any unit."""
+
+    forward: float = 1.0
+    input_gradient: float = 1.0
+    weight_gradient: float = 1.0
+
+    def of(self, kind: Kind) -> float:
+        if kind is Kind.BW:
+            return self.input_gradient + self.weight_gradient
+        return {Kind.F: self.forward, Kind.B: self.input_gradient, Kind.W: self.weight_gradient}[kind]
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """
+    Attributes:
+        spans: when each action starts and ends.
+        step_time: when the last one ends.
+        bubble: the step time less the working time of the busiest device.
+        stash: for each stage, the most micro-batches that are between their F and their W at once.
+    """
+
+    spans: Dict[Action, Tuple[float, float]]
+    step_time: float
+    bubble: float
+    stash: Tuple[int, ...]
+
+
+def simulate(schedule: Schedule, costs: Union[Costs, Sequence[Costs], None] = None) -> Simulation:
+    """Start each action as soon as its device is free and its inputs exist. Transfers are free.
+
+    `costs` is one `Costs` for all stages, or one for each.
+    """
+    order = execution_order(schedule)
+    devices = schedule.stage_devices
+    per_stage = costs if isinstance(costs, Sequence) else [costs or Costs()] * len(devices)
+    if len(per_stage) != len(devices):
+        raise ValueError(f"The schedule has {len(devices)} stages, but there are costs for {len(per_stage)}.")
+    free, busy = [0.0] * len(schedule.devices), [0.0] * len(schedule.devices)
+    spans: Dict[Action, Tuple[float, float]] = {}
+    ended: Dict[Action, float] = {}
+    for action in order:
+        device, cost = devices[action.stage], per_stage[action.stage].of(action.kind)
+        start = max([free[device]] + [ended[need] for need in needs(action, len(devices))])
+        free[device] = start + cost
+        busy[device] += cost
+        spans[action] = (start, free[device])
+        ended.update((part, free[device]) for part in action.parts())
+    return Simulation(spans, max(free), max(free) - max(busy), _stash(schedule))
+
+
+def _stash(schedule: Schedule) -> Tuple[int, ...]:
+    held: List[int] = [0] * len(schedule.stage_devices)
+    peak = list(held)
+    if schedule.trains:
+        for action in schedule.actions():
+            held[action.stage] += {Kind.F: 1, Kind.B: 0}.get(action.kind, -1)
+            peak[action.stage] = max(peak[action.stage], held[action.stage])
+    return tuple(peak)

@@ -1,0 +1,33 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+PACKAGES = ["pipestages", "estimators", "resnet", "bert"]
+EXTRAS = {
+    "bert": ["tokenizers", "scikit-learn", "scipy"],
+    "hub": ["huggingface_hub", "safetensors"],
+    "plots": ["matplotlib", "tensorboard"],
+}
+EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
+EXTRAS["test"] = EXTRAS["all"] + ["pytest", "pytest-xdist", "hypothesis", 'tf-keras; python_version >= "3.9"']
+EXTRAS["lint"] = ["ruff", "mypy", "types-PyYAML", "types-tqdm"]
+EXTRAS["peer"] = ["torch"]
+
+setup(
+    name="pipestages",
+    version="0.1.0",
+    description="Pipeline-parallel training for TensorFlow 1-style graphs",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.6",
+    packages=find_packages(include=PACKAGES + [name + ".*" for name in PACKAGES]) + ["pipestages.configs"],
+    package_dir={"pipestages.configs": "configs"},
+    package_data={"pipestages": ["py.typed"], "pipestages.configs": ["*.*", "*/*.*"], "resnet": ["data/*.*"]},
+    install_requires=["tensorflow>=1.15", "numpy", "pyyaml", "tqdm", 'dataclasses; python_version < "3.7"'],
+    extras_require=EXTRAS,
+    entry_points={
+        "console_scripts": ["pipestages = pipestages.run.cli:main"],
+        "pipestages.models": ["resnet = resnet.model:MODEL", "bert = bert.model:MODEL"],
+    },
+)
