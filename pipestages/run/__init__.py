@@ -1,0 +1,11 @@
+"""Configs, the run loop, checkpoints and the command line. A model plugs in by subclassing `Model`.
+
+Importing this package loads no TensorFlow, so a mistake in a config is reported at once.
+"""
+
+from pipestages.run import values
+from pipestages.run.config import Config
+from pipestages.run.keys import Key, Role
+from pipestages.run.model import Examples, Mode, Model, Program
+
+__all__ = ["Config", "Examples", "Key", "Mode", "Model", "Program", "Role", "values"]

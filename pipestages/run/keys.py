@@ -1,0 +1,55 @@
+"""What a config key is, and the keys that every model has."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any, Tuple
+
+from pipestages.run import values
+
+
+class Role(enum.Enum):
+    """What a key's value bears on."""
+
+    RESULT = "result"  # The trained weights depend on it, so a resumed run must keep it.
+    FREE = "free"  # Length of the run, cuts, devices, speed, logging, evaluation: a resumed run may change it.
+    IPU = "ipu"  # Free too, and without effect on the engine, which says so once.
+
+
+@dataclass(frozen=True)
+class Key:
+    """One config key. `default` stands where the key is absent, null or empty, and is not passed through `type`."""
+
+    name: str
+    type: values.ValueType
+    default: Any = None
+    role: Role = Role.RESULT
+    aliases: Tuple[str, ...] = ()
+
+
+def _schedule_name(value: Any) -> str:
+    from pipestages.schedule import PipelineSchedule
+
+    return values.choice(*(schedule.name for schedule in PipelineSchedule))(value)
+
+
+COMMON_KEYS = (
+    Key("model", values.text),
+    Key("seed", values.integer(0, 2**31 - 1), 0),
+    Key("micro_batch_size", values.integer(1), 1),
+    Key("gradient_accumulation_count", values.integer(1, 2**31 - 1), 1, aliases=("pipeline_depth",)),
+    Key("replicas", values.integer(1), 1),
+    Key("device_iterations", values.integer(1), 1),
+    Key("generated_data", values.boolean, False),
+    Key("init_checkpoint", values.path),
+    Key("num_train_steps", values.integer(1), role=Role.FREE, aliases=("iterations",)),
+    Key("pipeline_schedule", _schedule_name, "Interleaved", Role.FREE),
+    Key("enable_recomputation", values.boolean, False, Role.FREE),
+    Key("validation", values.boolean, True, Role.FREE),
+    Key("save_path", values.path, role=Role.FREE),
+    Key("restore_dir", values.path, role=Role.FREE),
+    Key("steps_per_ckpts", values.integer(0), 1000, Role.FREE),
+    Key("max_to_keep", values.integer(0), 5, Role.FREE),
+    Key("steps_per_logs", values.integer(1), 1, Role.FREE),
+    Key("steps_per_tensorboard", values.integer(-1), role=Role.FREE),
+    Key("progress_bar", values.boolean, True, Role.FREE),
+)

@@ -1,0 +1,141 @@
+"""The interface between the one run loop and a model."""
+
+import abc
+import enum
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Callable, ClassVar, Dict, Mapping, Optional, Sequence, Tuple
+
+import numpy as np
+
+from pipestages.errors import UserError
+from pipestages.run.config import Config
+from pipestages.run.keys import Key
+
+Arrays = Mapping[str, np.ndarray]
+Shapes = Mapping[str, Tuple[int, ...]]
+
+
+class Mode(enum.Enum):
+    TRAIN = "train"
+    EVAL = "eval"
+    PREDICT = "predict"
+
+
+@dataclass(frozen=True)
+class Program:
+    """What a model computes in one mode. The run loop pipelines it; `verify` and `export` also call it plainly.
+
+    Attributes:
+        stages: the computational stages, as for `pipeline()`.
+        outputs: a name for each tensor that is outfed; not needed where the last stage returns a dict. In training
+            they are averaged and logged, and one is "loss". Otherwise each has one row per example.
+        optimizer_function: as for `pipeline()`, in training.
+        inputs: as for `pipeline()`; in training, usually `[learning_rate]`.
+        device_mapping: as for `pipeline()`.
+        layers: the names of each stage's layers, for the allocation table.
+        options: further keywords of `pipeline()`. They override those that come from the config:
+            `gradient_accumulation_count`, `replicas`, `pipeline_schedule` and `recompute`.
+    """
+
+    stages: Sequence[Callable[..., Any]]
+    outputs: Sequence[str] = ()
+    optimizer_function: Optional[Callable[..., Any]] = None
+    inputs: Sequence[Any] = ()
+    device_mapping: Optional[Sequence[int]] = None
+    layers: Optional[Sequence[Sequence[str]]] = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A finite `tf.data.Dataset` of single examples, in order, and how many it holds."""
+
+    dataset: Any
+    count: int
+
+
+class Model(abc.ABC):
+    """A model as the command line sees it. Only `program`, `train_data` and `learning_rate` are required.
+
+    Each mode is built in a fresh default graph, so keep no tensors on the instance. `__init__` and `program` must
+    work without the data, because `pipestages plan` calls them.
+
+    Attributes:
+        keys: the model's config keys. One with the name of a common key replaces it.
+        verify_settings: settings that `verify` lays over the config, to switch off what a plain loop cannot
+            reproduce, such as dropout.
+        config: the config. `__init__` may replace it with `config.replace(...)`, to fill in derived values.
+    """
+
+    keys: ClassVar[Sequence[Key]] = ()
+    verify_settings: ClassVar[Mapping[str, Any]] = {}
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @classmethod
+    def recognises(cls, settings: Mapping[str, Any]) -> bool:
+        """Whether a config without a `model` key is meant for this model. Keys are in lower case, values unchecked."""
+        return False
+
+    @abc.abstractmethod
+    def program(self, mode: Mode, learning_rate: Any) -> Program:
+        """The stages for `mode`. `learning_rate` is a float32 scalar tensor in training, and otherwise None."""
+
+    @abc.abstractmethod
+    def train_data(self, start: int) -> Any:
+        """An endless `tf.data.Dataset` of micro-batches, leaving out the first `start` of them.
+
+        Exact resume rests on this: a micro-batch, with its augmentation, must depend on the config and on its own
+        position only. `pipestages.run.data.shuffled_indices` gives such a stream.
+        """
+
+    @abc.abstractmethod
+    def learning_rate(self, step: int) -> float:
+        """The rate for weight update number `step`, counted from 0."""
+
+    def train_steps(self) -> int:
+        """How many weight updates the whole run has."""
+        if self.config["num_train_steps"] is None:
+            raise UserError("The config does not say how long to train. Set num_train_steps.")
+        return self.config["num_train_steps"]
+
+    def steps_per_checkpoint(self) -> int:
+        """Steps between checkpoints; 0 saves only at the end."""
+        return self.config["steps_per_ckpts"]
+
+    def examples(self, mode: Mode) -> Optional[Examples]:
+        """The examples to evaluate or predict, or None if the config names none. The run loop batches them."""
+        return None
+
+    def metrics(self, outputs: Arrays, folder: Path) -> Dict[str, float]:
+        """Scores the evaluation outputs, which have one row per example, in order. May write files in `folder`."""
+        return {name: float(np.mean(rows, dtype=np.float64)) for name, rows in outputs.items()}
+
+    def write_predictions(self, outputs: Arrays, folder: Path) -> Path:
+        """Writes the prediction outputs, which have one row per example, in order. Returns the main file."""
+        from pipestages.files import atomic_write
+
+        target = folder / "predictions.npz"
+        with atomic_write(target, "wb") as file:
+            np.savez(file, **outputs)  # type: ignore[arg-type]
+        return target
+
+    def initial_weights(self, shapes: Shapes) -> Arrays:
+        """The values in `init_checkpoint`, by variable name; called only when that key is set.
+
+        `shapes` lists the graph's variables, optimizer state included. The run loop assigns what matches, refuses a
+        wrong shape, and lists what was loaded, dropped or left as initialised.
+        """
+        from pipestages.run.weights import read_weights
+
+        return read_weights(self.config["init_checkpoint"])
+
+    def serving_inputs(self) -> Any:
+        """One example to predict, as a structure of `tf.TensorSpec`. None takes it from `examples`."""
+        return None
+
+    def export_weights(self, weights: Arrays, folder: Path) -> Optional[Path]:
+        """Writes the weights in another library's layout inside `folder`, if the model has one, and returns where."""
+        return None
