@@ -48,10 +48,8 @@ def find_file(source: str, name: str) -> Optional[Path]:
         offline = isinstance(error, errors.LocalEntryNotFoundError)
         if isinstance(error, errors.EntryNotFoundError) and not offline:
             return None
-        if offline and name != CONFIG and isinstance(hub.try_to_load_from_cache(source, CONFIG), str):
-            known_absent = hub.try_to_load_from_cache(source, name) is not None
-            if known_absent:
-                return None
+        if offline and hub.try_to_load_from_cache(source, name) is not None:  # The cache remembers absent files too.
+            return None
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
             f"{source} is not a local path, and {name} of a Hugging Face model of that name could not be fetched: "
