@@ -69,7 +69,7 @@ def _parse_layer(table: Mapping[str, Key], layer: Mapping[str, Any]) -> Dict[str
         value = _convert(key, name, raw)
         if settings.setdefault(key.name, value) != value:
             raise UserError(
-                f"{spelt_as[key.name]} is {settings[key.name]} but {name} is {value}; they are one setting, so keep one."
+                f"{spelt_as[key.name]} is {settings[key.name]} but {name} is {value}; they are one setting. Keep one."
             )
         spelt_as[key.name] = name
     return settings

@@ -1,0 +1,5 @@
+import sys
+
+from pipestages.run.cli import main
+
+sys.exit(main())

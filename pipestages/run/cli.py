@@ -1,0 +1,138 @@
+"""The `pipestages` command."""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+from typing import Any, Callable, NoReturn, Optional, Sequence
+
+import pipestages
+from pipestages.errors import UserError
+from pipestages.run import console, values
+from pipestages.run.failures import RunFailed, Stopped
+from pipestages.run.job import DEFAULT_CONFIG, Job, load_job
+from pipestages.run.reader import parse_override
+
+
+def main(argv: Optional[Sequence[str]] = None) -> int:
+    """Runs one command and returns its exit status."""
+    try:
+        arguments = _parser().parse_args(argv)
+        with console.messages(arguments.verbose):
+            arguments.run(arguments)
+    except UserError as error:
+        return _fail(error, 2)
+    except (RunFailed, OSError) as error:
+        return _fail(error, 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 130)
+    except Stopped as stop:
+        return 128 + stop.signal_number
+    return 0
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    job = _job(arguments)
+    _load("training").train(job, arguments.stop_after)
+
+
+def _eval(arguments: argparse.Namespace) -> None:
+    job = _job(arguments)
+    _load("inference").evaluate(job)
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    job = _job(arguments)
+    _load("inference").predict(job)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    job = _job(arguments)
+    _load("export").export(job)
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    job = _job(arguments)
+    _load("plan").plan(job.model, job.output if arguments.output else None)
+
+
+def _verify(arguments: argparse.Namespace) -> None:
+    job = _job(arguments)
+    _load("verify").verify(job.model, arguments.steps, arguments.tolerance, job.output if arguments.output else None)
+
+
+def _job(arguments: argparse.Namespace) -> Job:
+    return load_job(arguments.config, arguments.name, list(map(parse_override, arguments.set)), arguments.output)
+
+
+def _load(module: str) -> Any:
+    """Commands are imported late, so that `--help` and a faulty file do not wait for TensorFlow."""
+    with console.loading_quietly():
+        return importlib.import_module(f"pipestages.run.{module}")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="pipestages", description="Pipeline-parallel training for TensorFlow 1-style graphs.")
+    parser.add_argument("--version", action="version", version=f"pipestages {pipestages.__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+    commands.required = True
+
+    def add(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=run)
+        _add_common_arguments(command)
+        return command
+
+    train = add("train", _train, "train, then evaluate; resumes if the output folder holds a checkpoint")
+    add("eval", _eval, "score the trained weights on the evaluation data")
+    add("predict", _predict, "write predictions from the trained weights")
+    add("export", _export, "write the trained model as a SavedModel that needs only TensorFlow")
+    add("plan", _plan, "show the resolved config and the stage allocation; needs no data")
+    verify = add("verify", _verify, "compare every variable after pipelined and unpipelined steps")
+
+    count = _argument_type(values.integer(1))
+    train.add_argument("--stop-after", type=count, metavar="N", help="save and stop after N more steps")
+    verify.add_argument("--steps", type=count, default=3, metavar="N", help="steps to compare (default: %(default)s)")
+    verify.add_argument(
+        "--tolerance",
+        type=_argument_type(values.number(0)),
+        default=1e-4,
+        help="difference allowed, as a share of a variable's update (default: %(default)s)",
+    )
+    return parser
+
+
+def _add_common_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "config",
+        nargs="?",
+        default=DEFAULT_CONFIG,
+        metavar="CONFIG",
+        help="a YAML or JSON file, or the name of a bundled config (default: %(default)s)",
+    )
+    command.add_argument("--name", metavar="ENTRY", help="the entry to use, in a file that has several")
+    command.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key; repeatable")
+    command.add_argument(
+        "--output", metavar="DIR", help=f"the run's folder (default: save_path, or {Path('runs/NAME')})"
+    )
+    command.add_argument("--verbose", action="store_true", help="show TensorFlow's own messages too")
+
+
+def _argument_type(value_type: values.ValueType) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            return value_type(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
+
+    return convert
+
+
+def _fail(message: object, status: int) -> int:
+    print(f"pipestages: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,119 @@
+"""`pipestages eval` and `predict`: every example exactly once, in order."""
+
+import contextlib
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any, Dict, List, Mapping, Optional
+
+import numpy as np
+
+import pipestages as ps
+from pipestages.backends import ENGINE, choose_backend
+from pipestages.errors import UserError
+from pipestages.run import folder
+from pipestages.run.checkpoints import Checkpoint
+from pipestages.run.data import padded_micro_batches
+from pipestages.run.job import Job
+from pipestages.run.model import Arrays, Mode, Model
+from pipestages.run.progress import Progress, Stopwatch, format_metrics
+from pipestages.run.results import write_results
+from pipestages.run.resume import checkpoint_to_use
+from pipestages.run.runner import Runner, fresh_graph
+from pipestages.run.weights import initialise
+
+# Enough micro-batches in a call to keep the stages busy, and few enough for the progress bar to move.
+_MICRO_BATCHES_PER_CALL = 32
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A model's outputs, with one row for each of `count` examples, and the speed at which they came."""
+
+    outputs: Arrays
+    count: int
+    speed: Mapping[str, float]
+
+
+def evaluate(job: Job) -> None:
+    """Scores the weights on the evaluation data."""
+    checkpoint = checkpoint_to_use(job)
+    with folder.locked(job.output):
+        inference = infer(job.model, Mode.EVAL, checkpoint)
+        metrics = score(job, inference)
+        write_results(
+            job, "eval", checkpoint, inference.speed, metrics=metrics, evaluated=True, examples=inference.count
+        )
+    _logger.info("Results: %s", job.output / folder.RESULTS)
+
+
+def predict(job: Job) -> None:
+    """Writes the model's predictions."""
+    checkpoint = checkpoint_to_use(job)
+    with folder.locked(job.output):
+        inference = infer(job.model, Mode.PREDICT, checkpoint)
+        target = job.model.write_predictions(inference.outputs, job.output)
+        # Prediction has no metrics of its own, and must not cost the user those of the same weights.
+        earlier = folder.read_results(job.output)
+        kept = earlier if checkpoint is not None and earlier.get("steps") == checkpoint.step else {}
+        details = {"metrics": kept.get("metrics", {}), "evaluated": kept.get("evaluated", False)}
+        write_results(job, "predict", checkpoint, inference.speed, examples=inference.count, **details)
+    _logger.info("Predictions: %s", target)
+
+
+def score(job: Job, inference: Inference) -> Dict[str, float]:
+    """The model's metrics over all the examples."""
+    metrics = {name: float(value) for name, value in job.model.metrics(inference.outputs, job.output).items()}
+    _logger.info("Evaluation: %s", format_metrics(metrics))
+    return metrics
+
+
+def infer(model: Model, mode: Mode, checkpoint: Optional[Checkpoint]) -> Inference:
+    """Pipelines the model's examples for `mode`. The last call is filled up with copies, whose rows are dropped."""
+    with fresh_graph(model.config):
+        examples = model.examples(mode)
+        if examples is None or examples.count < 1:
+            raise UserError(f"The config names no examples to {'evaluate' if mode is Mode.EVAL else 'predict'}.")
+        stopwatch, runner = Stopwatch(), Runner(model, mode)
+        if choose_backend() == ENGINE:  # An IPU restricts the count, and the config's is known to fit.
+            _fit_count(runner, examples.count)
+        runner.build(padded_micro_batches(examples, model.config["micro_batch_size"]))
+        with ps.Session() as session:
+            with stopwatch.paused():
+                initialise(session, model, mode, checkpoint)
+            session.run(runner.initializer)
+            outputs = _collect(session, runner, examples.count, stopwatch)
+    return Inference(outputs, examples.count, stopwatch.summary())
+
+
+def _fit_count(runner: Runner, examples: int) -> None:
+    """Training's count may be thousands. Choose one that spreads the examples evenly, with next to no padding."""
+    runner.options["gradient_accumulation_count"] = 1
+    rounds = math.ceil(examples / runner.global_batch_size)
+    runner.options["gradient_accumulation_count"] = math.ceil(rounds / math.ceil(rounds / _MICRO_BATCHES_PER_CALL))
+
+
+def _collect(session: Any, runner: Runner, count: int, stopwatch: Stopwatch) -> Arrays:
+    parts: Dict[str, List[np.ndarray]] = {name: [] for name in runner.outputs}
+    with contextlib.closing(Progress("example", 0, count, runner.config["progress_bar"])) as progress:
+        for done in range(0, count, runner.global_batch_size):
+            real = min(runner.global_batch_size, count - done)
+            for name, outfed in runner.call(session).items():
+                parts[name].append(_rows(runner, name, outfed)[:real])
+            stopwatch.lap(real)
+            progress.update(done + real, {}, stopwatch)
+    return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+
+
+def _rows(runner: Runner, name: str, outfed: np.ndarray) -> np.ndarray:
+    """Replicas take micro-batches in turn, so [count, replicas, micro-batch, ...] flattens into the data's order."""
+    leading = 2 if runner.options["replicas"] > 1 else 1
+    shape, size = outfed.shape[leading:], runner.config["micro_batch_size"]
+    if shape[:1] != (size,):
+        raise UserError(
+            f"The output {name} has the shape {list(shape)} for a micro-batch of {size}. "
+            "Outside training, an output has one row for each example."
+        )
+    return outfed.reshape((runner.global_batch_size, *shape[1:]))

@@ -1,0 +1,59 @@
+"""`pipestages plan`, and the allocation table that `train` also shows."""
+
+import logging
+from pathlib import Path
+from typing import Any, Dict, List, Optional
+
+import yaml
+
+import pipestages as ps
+from pipestages.backends import choose_backend
+from pipestages.errors import UserError
+from pipestages.run import folder
+from pipestages.run.console import shorten, table
+from pipestages.run.model import Mode, Model, Program
+from pipestages.run.runner import Runner, fresh_graph
+
+_logger = logging.getLogger(__name__)
+
+
+def plan(model: Model, output: Optional[Path] = None) -> None:
+    """Shows the resolved config and the stages, and with an `output` folder writes them to plan.json."""
+    with fresh_graph(model.config):
+        runner = Runner(model, Mode.TRAIN)
+    stages = allocation(runner.program)
+    settings = {name: value for name, value in model.config.items() if value is not None}
+    steps: Optional[int] = None
+    try:
+        steps = model.train_steps()
+        length = f"{steps:,} steps"
+    except UserError as error:
+        length = f"The number of steps is not known yet. {error}"
+    _logger.info("%s", yaml.safe_dump(settings, default_flow_style=None, sort_keys=False, width=100))
+    _logger.info("%s\n%s", describe(runner), length)
+    if output is not None:
+        with folder.locked(output):
+            content = {"steps": steps, "global_batch_size": runner.global_batch_size, "stages": stages}
+            folder.write_json(output / "plan.json", {**content, "config": model.config})
+
+
+def allocation(program: Program) -> List[Dict[str, Any]]:
+    """Each stage's device and layers."""
+    count = len(program.stages)
+    devices = range(count) if program.device_mapping is None else program.device_mapping
+    layers = program.layers or [[getattr(stage, "__name__", "unnamed")] for stage in program.stages]
+    if len(devices) != count:
+        raise UserError(f"There are {count} stages, but device_mapping has {len(devices)} entries.")
+    return [{"stage": stage, "device": devices[stage], "layers": list(layers[stage])} for stage in range(count)]
+
+
+def describe(runner: Runner) -> str:
+    """The allocation table, and how a step is made up."""
+    rows = [(row["stage"], row["device"], shorten(row["layers"])) for row in allocation(runner.program)]
+    schedule = ps.PipelineSchedule.parse(runner.options["pipeline_schedule"]).name
+    return (
+        f"{table(('stage', 'device', 'layers'), rows)}\n"
+        f"Back end: {choose_backend()}. Schedule: {schedule}. Global batch: {runner.global_batch_size:,} = "
+        f"micro-batch {runner.config['micro_batch_size']} x count {runner.micro_batches_per_replica} "
+        f"x replicas {runner.options['replicas']}."
+    )

@@ -1,0 +1,126 @@
+"""A model's program as one pipeline in the default graph, with its feeds."""
+
+import contextlib
+import re
+from typing import Any, Dict, Iterator, Mapping, Optional
+
+import numpy as np
+
+import pipestages as ps
+from pipestages.backends import ENGINE, choose_backend
+from pipestages.errors import UserError
+from pipestages.notices import report_once
+from pipestages.run.config import Config
+from pipestages.run.keys import Role
+from pipestages.run.model import Mode, Model, Program
+from pipestages.tfcompat import nest, tf
+
+# How a fault in the user's data is worded, once TensorFlow has wrapped it on its way out of the input pipeline.
+_DATA_FAULT = re.compile(r"\[(Bad data: .*?)\]\s*$|UserError: (.*)$", re.MULTILINE)
+
+
+@contextlib.contextmanager
+def fresh_graph(config: Config) -> Iterator[None]:
+    """A new, seeded default graph, in which `get_variable` makes resource variables on every TensorFlow."""
+    with tf.Graph().as_default():
+        tf.set_random_seed(config["seed"])
+        tf.get_variable_scope().set_use_resource(True)
+        yield
+
+
+@contextlib.contextmanager
+def data_faults_explained() -> Iterator[None]:
+    """Turns TensorFlow's report of bad or missing data into one short message."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        fault = _DATA_FAULT.search(error.message)
+        if fault:
+            raise UserError(fault.group(1) or fault.group(2)) from None
+        if isinstance(error, tf.errors.OutOfRangeError):
+            raise UserError("The model's data ended too soon; train_data must be endless.") from None
+        if isinstance(error, tf.errors.DataLossError):
+            lines = [line for line in error.message.splitlines() if line.strip() and "[[" not in line]
+            raise UserError(f"A data file is damaged: {' '.join(lines[:2])}") from None
+        raise
+
+
+def prepare_backend(config: Config) -> None:
+    """Says once which of the user's keys do nothing here."""
+    unused = sorted(config.given.intersection(config.names(Role.IPU)))
+    if unused and choose_backend() == ENGINE:
+        report_once(f"These keys are for IPUs and have no effect on this back end: {', '.join(unused)}.")
+
+
+def name_outputs(program: Program, outputs: Any) -> Dict[str, Any]:
+    """What the last stage returned, or what was outfed of it, by name."""
+    if isinstance(outputs, (list, tuple)) and len(outputs) == 1:
+        outputs = outputs[0]
+    if isinstance(outputs, Mapping):
+        return dict(outputs)
+    flat = nest.flatten(outputs)
+    if len(flat) != len(program.outputs):
+        raise UserError(f"The model's program outfeeds {len(flat)} tensors, but names {len(program.outputs)} outputs.")
+    return dict(zip(program.outputs, flat))
+
+
+class Runner:
+    """One mode of a model. Making it traces nothing; `build` does.
+
+    Attributes:
+        options: the keywords of `pipeline()` beside the stages and the feeds. They may be changed before `build`.
+    """
+
+    def __init__(self, model: Model, mode: Mode) -> None:
+        self.config = model.config
+        self.learning_rate = tf.placeholder(tf.float32, [], "learning_rate") if mode is Mode.TRAIN else None
+        self.program = model.program(mode, self.learning_rate)
+        if mode is Mode.TRAIN and self.program.optimizer_function is None:
+            raise UserError("The model's program for training has no optimizer_function.")
+        self.options: Dict[str, Any] = {
+            "gradient_accumulation_count": self.config["gradient_accumulation_count"],
+            "replicas": self.config["replicas"],
+            "pipeline_schedule": self.config["pipeline_schedule"],
+            "recompute": self.config["enable_recomputation"],
+            **self.program.options,
+        }
+        prepare_backend(self.config)
+
+    @property
+    def micro_batches_per_replica(self) -> int:
+        """How many micro-batches each replica takes in one step."""
+        return self.options["gradient_accumulation_count"] * self.options.get("batch_serialization_iterations", 1)
+
+    @property
+    def micro_batches_per_step(self) -> int:
+        return self.micro_batches_per_replica * self.options["replicas"]
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.micro_batches_per_step * self.config["micro_batch_size"]
+
+    def build(self, micro_batches: Any, steps_per_call: int = 1) -> None:
+        """Traces the pipeline, which reads the dataset `micro_batches`."""
+        infeed, outfeed = (
+            ps.InfeedQueue(micro_batches.prefetch(min(self.micro_batches_per_step, 64))),
+            ps.OutfeedQueue(),
+        )
+        step = ps.pipeline(
+            list(self.program.stages),
+            repeat_count=steps_per_call,
+            inputs=list(self.program.inputs),
+            infeed_queue=infeed,
+            outfeed_queue=outfeed,
+            optimizer_function=self.program.optimizer_function,
+            device_mapping=self.program.device_mapping,
+            **self.options,
+        )
+        self.initializer = infeed.initializer
+        # One trip into TensorFlow for each call, not two.
+        with tf.control_dependencies([step]):
+            self.outputs = name_outputs(self.program, outfeed.dequeue())
+
+    def call(self, session: Any, learning_rate: Optional[float] = None) -> Dict[str, np.ndarray]:
+        """Runs `steps_per_call` steps and returns what they outfed."""
+        with data_faults_explained():
+            return session.run(self.outputs, None if learning_rate is None else {self.learning_rate: learning_rate})

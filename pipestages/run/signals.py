@@ -1,0 +1,23 @@
+"""Lets a run finish its step and save before it obeys Ctrl-C or SIGTERM."""
+
+import contextlib
+import signal
+import threading
+from typing import Iterator, List
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[List[int]]:
+    """Collects the signals in the list that it yields.
+
+    A repeat does not cut the save short: `timeout` and job schedulers send one signal to the process and another to
+    its group.
+    """
+    received: List[int] = []
+    handled = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = [signal.signal(number, lambda number, _: received.append(number)) for number in handled]
+    try:
+        yield received
+    finally:
+        for number, handler in zip(handled, before):
+            signal.signal(number, handler)

@@ -1,0 +1,89 @@
+"""`pipestages train`: resume or begin, train, evaluate, report."""
+
+import contextlib
+import logging
+from typing import Dict, Optional
+
+from pipestages.run import folder
+from pipestages.run.checkpoints import Checkpoint, Checkpoints
+from pipestages.run.failures import Stopped
+from pipestages.run.history import Scalars, draw_loss_curve
+from pipestages.run.inference import infer, score
+from pipestages.run.job import Job
+from pipestages.run.loop import TrainingLoop
+from pipestages.run.model import Mode
+from pipestages.run.results import write_results
+from pipestages.run.resume import checkpoint_to_resume
+from pipestages.run.runner import fresh_graph
+
+_logger = logging.getLogger(__name__)
+
+
+def train(job: Job, stop_after: Optional[int] = None) -> None:
+    """Trains to the end and evaluates, or saves and returns after `stop_after` more steps."""
+    total = job.model.train_steps()
+    validate = job.model.config["validation"] and _has_evaluation_data(job)
+    with folder.locked(job.output):
+        checkpoint = _prepare_folder(job)
+        start = checkpoint.step if checkpoint else 0
+        if checkpoint is None or start < total:
+            if checkpoint is not None:
+                _logger.info("Resuming from %s, at step %d of %d.", checkpoint.folder, start, total)
+            checkpoint = _train(job, checkpoint, min(total, start + (stop_after or total)), total)
+        else:
+            _logger.info("%s is already at step %d of %d, so there is nothing to train.", job.output, start, total)
+        # Written before evaluation too, which may be long or fail.
+        _report(job, checkpoint, total, {})
+        draw_loss_curve(job.output)
+        if validate and checkpoint.step >= total:
+            _report(job, checkpoint, total, _evaluate(job, checkpoint))
+        _logger.info("Results: %s", job.output / folder.RESULTS)
+
+
+def _has_evaluation_data(job: Job) -> bool:
+    """Asked before training, so that a missing file is not found hours later."""
+    with fresh_graph(job.model.config):
+        return job.model.examples(Mode.EVAL) is not None
+
+
+def _prepare_folder(job: Job) -> Optional[Checkpoint]:
+    checkpoints = Checkpoints(job.output)
+    checkpoints.refuse_foreign()
+    checkpoint = checkpoint_to_resume(job)
+    checkpoints.go_back_to(checkpoint.step if checkpoint else 0)
+    return checkpoint
+
+
+def _train(job: Job, resumed: Optional[Checkpoint], stop: int, total: int) -> Checkpoint:
+    with fresh_graph(job.model.config):
+        loop = TrainingLoop(job, resumed, stop)
+        try:
+            loop.run()
+        except Stopped:
+            if loop.saved is not None:
+                _report(job, loop.saved, total, {})
+            raise
+    assert loop.saved is not None
+    return loop.saved
+
+
+def _evaluate(job: Job, checkpoint: Checkpoint) -> Dict[str, float]:
+    metrics = score(job, infer(job.model, Mode.EVAL, checkpoint))
+    interval = job.model.config["steps_per_tensorboard"]
+    if interval is None or interval > 0:
+        with contextlib.closing(Scalars(job.output, checkpoint.step)) as scalars:
+            scalars.add(checkpoint.step, metrics, prefix="eval/")
+    return metrics
+
+
+def _report(job: Job, checkpoint: Checkpoint, total: int, evaluation: Dict[str, float]) -> None:
+    finished, skipped = checkpoint.step >= total, checkpoint.training["skipped_steps"]
+    metrics = evaluation or checkpoint.training["metrics"]
+    metrics = {"loss": checkpoint.training["metrics"]["loss"], **metrics}
+    write_results(
+        job, "train", checkpoint, checkpoint.training, metrics=metrics, evaluated=bool(evaluation), finished=finished
+    )
+    if skipped and not evaluation:
+        _logger.warning("Dynamic loss scaling skipped %d of %d steps.", skipped, checkpoint.step)
+    if not finished:
+        _logger.info("Saved step %d of %d in %s. Train again to go on.", checkpoint.step, total, checkpoint.folder)

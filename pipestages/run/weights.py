@@ -1,0 +1,126 @@
+"""Moving values between files, arrays and the variables of the default graph, always by name."""
+
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any, Dict, Iterable, List, Optional
+
+import numpy as np
+
+from pipestages.errors import UserError
+from pipestages.run.checkpoints import Checkpoint
+from pipestages.run.console import shorten
+from pipestages.run.model import Arrays, Mode, Model
+from pipestages.run.resume import checkpoint_in
+from pipestages.tfcompat import tf
+
+_logger = logging.getLogger(__name__)
+
+
+def read_weights(source: str, names: Optional[Iterable[str]] = None) -> Dict[str, np.ndarray]:
+    """The variables in a TensorFlow checkpoint, or those of them that are among `names`.
+
+    `source` is a checkpoint's prefix, one of its files, a folder of checkpoints, or the output folder of a run.
+    """
+    prefix = _find_prefix(source)
+    try:
+        reader = tf.train.NewCheckpointReader(prefix)
+        stored = set(reader.get_variable_to_shape_map())
+        return {name: reader.get_tensor(name) for name in sorted(stored if names is None else stored & set(names))}
+    except (tf.errors.OpError, RuntimeError, IndexError) as error:  # the reader's binding raises all three
+        raise UserError(f"Cannot read the checkpoint {prefix}: {str(error).splitlines()[0]}") from None
+
+
+def variables_by_name() -> Dict[str, Any]:
+    """The variables that a checkpoint holds, under the names it gives them."""
+    return {variable.op.name: variable for variable in tf.global_variables()}
+
+
+def read_variables(session: Any, variables: Dict[str, Any]) -> Arrays:
+    """Copies of the variables' values, which later steps cannot change."""
+    return {name: np.array(value) for name, value in session.run(variables).items()}
+
+
+def initialise(session: Any, model: Model, mode: Mode, checkpoint: Optional[Checkpoint]) -> None:
+    """Gives every variable its value: from `checkpoint`, or else from `init_checkpoint` and the initializers."""
+    variables = variables_by_name()
+    values: Arrays = {}
+    if checkpoint is not None:
+        values = read_weights(checkpoint.prefix, variables)
+        missing = [name for name in variables if name not in values]
+        if missing:
+            raise UserError(f"{checkpoint.folder} is of another model: it lacks {shorten(missing)}.")
+        _check_shapes(values, variables, str(checkpoint.folder))
+    elif model.config["init_checkpoint"]:
+        values = _imported_weights(model, mode, variables)
+    # Loaded values come first, because an initializer may read another variable, as that of a moving average does.
+    Assigner({name: variables[name] for name in values}).assign(session, values)
+    session.run([variable.initializer for name, variable in variables.items() if name not in values])
+    session.run([tf.local_variables_initializer(), tf.tables_initializer()])
+
+
+class Assigner:
+    """Sets variables from arrays, without storing the arrays in the graph."""
+
+    def __init__(self, variables: Dict[str, Any]) -> None:
+        self._feeds = {name: tf.placeholder(v.dtype.base_dtype, v.shape) for name, v in variables.items()}
+        self._ops = {name: tf.group(variables[name].assign(feed)) for name, feed in self._feeds.items()}
+
+    def assign(self, session: Any, values: Arrays) -> None:
+        session.run([self._ops[name] for name in values], {self._feeds[name]: values[name] for name in values})
+
+
+def non_finite(values: Arrays) -> List[str]:
+    """The names of the arrays that hold a NaN or an infinity."""
+    floats = {name: value for name, value in values.items() if tf.as_dtype(np.asarray(value).dtype).is_floating}
+    return [name for name, value in floats.items() if not np.isfinite(np.asarray(value, np.float32)).all()]
+
+
+def _imported_weights(model: Model, mode: Mode, variables: Dict[str, Any]) -> Arrays:
+    source = model.config["init_checkpoint"]
+    offered = model.initial_weights({name: tuple(variable.shape.as_list()) for name, variable in variables.items()})
+    loaded = {name: value for name, value in offered.items() if name in variables}
+    trainable = [variable.op.name for variable in tf.trainable_variables()]
+    if not any(name in loaded for name in trainable):
+        raise UserError(
+            f"init_checkpoint {source} is of another model: it has {shorten(list(offered), 4)}, "
+            f"and this model has {shorten(trainable, 4)}."
+        )
+    _check_shapes(loaded, variables, f"init_checkpoint {source}")
+    if non_finite(loaded):
+        raise UserError(f"init_checkpoint {source} has values that are not finite in {shorten(non_finite(loaded))}.")
+    dropped = [name for name in offered if name not in variables]
+    left = [name for name in trainable if name not in loaded]
+    for title, names in ((f"Loaded from {source}", list(loaded)), ("Dropped", dropped), ("Left random", left)):
+        if names:
+            limit = len(names) if _logger.isEnabledFor(logging.DEBUG) else 8
+            _logger.info("%s (%d): %s", title, len(names), shorten(names, limit))
+    if left and mode is not Mode.TRAIN:
+        _logger.warning("These results mean little: %s lacks %s, so they are random.", source, shorten(left, 4))
+    return loaded
+
+
+def _check_shapes(values: Arrays, variables: Dict[str, Any], source: str) -> None:
+    for name, value in values.items():
+        found, wanted = list(np.shape(value)), variables[name].shape.as_list()
+        if found != wanted:
+            raise UserError(f"{name} has the shape {found} in {source}, but {wanted} in this config's model.")
+
+
+def _find_prefix(source: str) -> str:
+    if not os.path.isdir(source):
+        prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", source)
+        if not os.path.isfile(prefix + ".index"):
+            raise UserError(f"There is no checkpoint at {source}: it is not a folder, and {prefix}.index is missing.")
+        return prefix
+    ours = checkpoint_in(Path(source))
+    if ours is not None:
+        return ours.prefix
+    prefixes = sorted(str(path)[: -len(".index")] for path in Path(source).glob("*.index"))
+    if not prefixes:
+        raise UserError(f"The folder {source} holds no usable checkpoint.")
+    newest = prefixes[0] if len(prefixes) == 1 else tf.train.latest_checkpoint(source)
+    if newest is None:
+        raise UserError(f"The folder {source} holds several checkpoints. Name one: {shorten(prefixes)}.")
+    return newest

@@ -1,0 +1,80 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pipestages.run import training
+from pipestages.run.cli import main
+from pipestages.run.weights import read_weights
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class Workspace:
+    """A folder that holds toy.yml, in which commands run. Keywords become --set arguments."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        (folder / "toy.yml").write_text("model: tests.run.toy:Toy\nvalidation: no\n")
+        self.processes = []
+
+    def arguments(self, command, *flags, output="out", **settings):
+        overrides = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+        return [command, str(self.folder / "toy.yml"), "--output", str(self.folder / output), *flags, *overrides]
+
+    def run(self, command, *flags, **settings):
+        return main(self.arguments(command, *flags, **settings))
+
+    def start(self, command, *flags, preexec_fn=None, **settings):
+        """The command as a real process."""
+        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        del environment["TF_CPP_MIN_LOG_LEVEL"]
+        process = subprocess.Popen(
+            [sys.executable, "-m", "pipestages", *self.arguments(command, *flags, **settings)],
+            cwd=self.folder,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            universal_newlines=True,
+            preexec_fn=preexec_fn,
+        )
+        self.processes.append(process)
+        return process
+
+    def results(self, output="out"):
+        return json.loads((self.folder / output / "results.json").read_text())
+
+    def weights(self, output="out"):
+        return read_weights(str(self.folder / output))
+
+    def checkpoints(self, output="out"):
+        return sorted(path.name for path in (self.folder / output).glob("ckpt-*"))
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(training, "draw_loss_curve", lambda folder: None)  # slower than training; `trained` draws it
+    workspace = Workspace(tmp_path)
+    yield workspace
+    for process in workspace.processes:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """An undisturbed run of six steps, with a checkpoint after three. Tests copy it before they change it."""
+    workspace = Workspace(tmp_path_factory.mktemp("trained"))
+    assert workspace.run("train", steps_per_ckpts=3, validation=True) == 0
+    return workspace
+
+
+def assert_same_weights(actual, expected, tolerance=0):
+    assert sorted(actual) == sorted(expected)
+    for name in expected:
+        np.testing.assert_allclose(actual[name], expected[name], rtol=tolerance, atol=tolerance, err_msg=name)
