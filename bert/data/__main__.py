@@ -1,0 +1,86 @@
+"""`python -m bert.data`: write pre-training records from text."""
+
+import argparse
+import logging
+import os
+import sys
+from typing import Optional, Sequence
+
+from bert.data import Masking, Shape, Tokenizer, write_pretraining_records
+from pipestages.errors import UserError
+from pipestages.run import hub
+
+
+def main(arguments: Optional[Sequence[str]] = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        _write(options)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted; nothing was written.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bert.data", description="Prepare data for BERT.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    commands.required = True
+    summary = "Write TFRecords from text that has a sentence on each line and a blank line between documents."
+    add = commands.add_parser("pretraining", help=summary, description=summary).add_argument
+
+    def number(flag: str, default: float, meaning: str) -> None:
+        add(flag, type=type(default), default=default, metavar="N", help=f"{meaning} (default: {default})")
+
+    add("text", nargs="+", metavar="TEXT", help="text files, globs, or folders of .txt files")
+    add("--vocab-file", required=True, metavar="FILE", help="a vocab.txt, or the folder or name of a model with one")
+    add("--output", required=True, metavar="DIR", help="a new or empty folder")
+    add("--static-mask", action="store_true", help="write Graphcore's layout, with the masked tokens first")
+    add("--cased", action="store_true", help="keep capitals and accents, for a cased vocabulary")
+    add("--vocab-size", type=int, metavar="N", help="use only the first N tokens, for a model with a shorter table")
+    number("--seq-length", Shape.seq_length, "tokens in an example")
+    number("--max-predictions-per-seq", Shape.max_predictions_per_seq, "the most masked tokens in an example")
+    number("--held-out", 0.0, "the share of documents to keep apart, in held-out-*.tfrecord")
+    number("--masked-lm-prob", Masking.masked_lm_prob, "the share of tokens to mask")
+    number("--short-seq-prob", Masking.short_seq_prob, "the share of examples that are made shorter")
+    number("--duplicate-factor", Masking.duplicate_factor, "how many times to use the text, with new masks")
+    number("--seed", Masking.seed, "fixes every random choice")
+    return parser
+
+
+def _write(options: argparse.Namespace) -> None:
+    masking = Masking(options.masked_lm_prob, options.short_seq_prob, options.duplicate_factor, options.seed)
+    tokenizer = Tokenizer(_vocab_file(options.vocab_file), not options.cased, options.vocab_size)
+    shape = Shape(
+        options.seq_length,
+        len(tokenizer),
+        options.max_predictions_per_seq,
+        options.static_mask,
+        max_position_embeddings=options.seq_length,
+    )
+    counts = write_pretraining_records(options.text, options.output, tokenizer, shape, masking, options.held_out)
+    for split, count in counts.items():
+        print(f"{count:,} examples in {os.path.join(options.output, split)}-*.tfrecord")
+    print(
+        f"Read them with seq_length {shape.seq_length}, max_predictions_per_seq {shape.max_predictions_per_seq}, "
+        f"static_mask {str(shape.static_mask).lower()} and a vocab_size of at least {shape.vocab_size}."
+    )
+
+
+def _vocab_file(source: str) -> str:
+    if os.path.isdir(source):
+        return os.path.join(source, "vocab.txt")
+    if source.lower().endswith(".txt") or not hub.is_model(source):
+        return source
+    found = hub.find_file(source, "vocab.txt")
+    if found is None:
+        raise UserError(f"The model {source} has no vocab.txt.")
+    return str(found)
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    logging.getLogger("pipestages").addHandler(logging.StreamHandler())
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""The GLUE tasks (Wang et al., arXiv 1804.07461): their files, columns, labels and metrics."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Optional, Tuple
+
+from pipestages.errors import UserError, suggest
+
+TOP_SCORE = 5  # STS-B scores are from 0 to this.
+
+
+class Column(NamedTuple):
+    """A column's name in the header, and its place where the header has other names. Negative is from the end."""
+
+    name: str
+    place: int
+    test_place: Optional[int] = None  # Where test files differ.
+
+
+@dataclass(frozen=True)
+class GlueTask:
+    """A task.
+
+    Attributes:
+        labels: the words for the classes, in the order of the logits. Regression has none.
+        files: the names for the train, dev and test splits; "" where the task lacks the split.
+        skips_short_rows: whether the published files have broken rows, which everyone leaves out.
+    """
+
+    name: str
+    texts: Tuple[Column, ...]
+    label: Column
+    labels: Tuple[str, ...] = ("0", "1")
+    metrics: Tuple[str, ...] = ("accuracy",)
+    files: Tuple[str, str, str] = ("train.tsv", "dev.tsv", "test.tsv")
+    skips_short_rows: bool = False
+
+    @property
+    def is_regression(self) -> bool:
+        return not self.labels
+
+    @property
+    def num_labels(self) -> int:
+        """How many logits the model gives."""
+        return len(self.labels) or 1
+
+
+def _sentences(first: int, second: int) -> Tuple[Column, Column]:
+    return Column("sentence1", first), Column("sentence2", second)
+
+
+_LAST = Column("label", -1)
+_ENTAILMENT = ("entailment", "not_entailment")
+_MNLI = GlueTask(
+    "mnli",
+    _sentences(8, 9),
+    Column("gold_label", -1),
+    ("contradiction", "entailment", "neutral"),
+    files=("train.tsv", "dev_matched.tsv", "test_matched.tsv"),
+)
+_TASKS = (
+    GlueTask("cola", (Column("sentence", 3, 1),), Column("label", 1), metrics=("matthews_correlation", "accuracy")),
+    GlueTask("sst2", (Column("sentence", 0, 1),), Column("label", 1)),
+    GlueTask(
+        "mrpc", (Column("#1 String", 3), Column("#2 String", 4)), Column("Quality", 0), metrics=("f1", "accuracy")
+    ),
+    GlueTask(
+        "qqp",
+        (Column("question1", 3, 1), Column("question2", 4, 2)),
+        Column("is_duplicate", 5),
+        metrics=("f1", "accuracy"),
+        skips_short_rows=True,
+    ),
+    GlueTask(
+        "stsb",
+        (Column("sentence1", -3, -2), Column("sentence2", -2, -1)),
+        Column("score", -1),
+        labels=(),
+        metrics=("pearson", "spearman"),
+    ),
+    _MNLI,
+    replace(_MNLI, name="mnli-mm", files=("train.tsv", "dev_mismatched.tsv", "test_mismatched.tsv")),
+    replace(_MNLI, name="ax", texts=_sentences(1, 2), files=("", "", "test.tsv")),
+    GlueTask("qnli", (Column("question", 1), Column("sentence", 2)), _LAST, _ENTAILMENT),
+    GlueTask("rte", _sentences(1, 2), _LAST, _ENTAILMENT),
+    GlueTask("wnli", _sentences(1, 2), _LAST),
+)
+GLUE_TASKS = tuple(task.name for task in _TASKS)
+
+
+def glue_task(name: str) -> GlueTask:
+    """The task called `name`, however it is spelt: "sst2", "SST-2"."""
+    for task in _TASKS:
+        if plain_name(task.name) == plain_name(name):
+            return task
+    raise UserError(f"There is no GLUE task {name!r}; they are {', '.join(GLUE_TASKS)}.{suggest(name, GLUE_TASKS)}")
+
+
+def plain_name(name: str) -> str:
+    """A name without its letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", name.lower())
