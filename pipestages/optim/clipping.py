@@ -1,0 +1,39 @@
+"""Clipping by the norm of all gradients together (Pascanu et al. 2013, arXiv:1211.5063)."""
+
+from typing import Any, Iterable
+
+from pipestages.optim import settings
+from pipestages.optim.gradients import gradients_of, map_gradients, squared_norms, suited_to, times, widened
+from pipestages.tfcompat import tf
+from pipestages.wrapper import GradientPairs, OptimizerWrapper
+
+
+class ClipByGlobalNorm(OptimizerWrapper):
+    """Shrinks the gradients so that their joint norm is at most `max_norm`.
+
+    It works on the accumulated gradients, so the norm spans every stage and counts a tied variable once.
+
+    Args:
+        fused: directly inside a `LossScaleOptimizer`, share its passes over the gradients. One reduction then serves
+            both the overflow check and the norm, and one product both unscales and clips: two passes, not four.
+    """
+
+    takes_wide_gradients = True
+
+    def __init__(self, optimizer: tf.train.Optimizer, max_norm: float, fused: bool = True) -> None:
+        super().__init__(optimizer)
+        self._max_norm = settings.positive("max_norm", max_norm)
+        self.fused = fused
+
+    def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> tf.Operation:
+        pairs = widened(grads_and_vars)
+        return self.apply_measured(pairs, tf.add_n(gradients_of(squared_norms(pairs))), 1.0, *args, **kwargs)
+
+    def apply_measured(
+        self, pairs: GradientPairs, squared_norm: tf.Tensor, factor: Any, *args: Any, **kwargs: Any
+    ) -> tf.Operation:
+        """Clip and apply `factor` times the gradients, whose joint `squared_norm` before that product is known."""
+        norm = factor * tf.sqrt(squared_norm)
+        factor = factor * (self._max_norm / tf.maximum(norm, self._max_norm))
+        clipped = map_gradients(lambda gradient, _: times(gradient, factor), pairs)
+        return super().apply_gradients(suited_to(self._opt, clipped), *args, **kwargs)

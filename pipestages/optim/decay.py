@@ -1,0 +1,31 @@
+"""Weight decay that goes through the optimizer: an L2 penalty that is absent from the reported loss."""
+
+from typing import Any, Iterable, Sequence
+
+from pipestages.optim import settings
+from pipestages.optim.gradients import map_gradients, name_matches, suited_to, wide, widened
+from pipestages.tfcompat import tf
+from pipestages.wrapper import OptimizerWrapper
+
+
+class WeightDecay(OptimizerWrapper):
+    """Adds `rate * w` to each gradient, once per step, except for variables whose names contain one of `exclude`.
+
+    Where the loss scale cancels through the learning rate, the gradients here still carry it: multiply `rate` by it.
+    """
+
+    takes_wide_gradients = True
+
+    def __init__(self, optimizer: tf.train.Optimizer, rate: float, exclude: Sequence[str] = ()) -> None:
+        super().__init__(optimizer)
+        self._rate = settings.non_negative("weight_decay", rate)
+        self._exclude = settings.fragments(exclude)
+
+    def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> tf.Operation:
+        pairs = map_gradients(self._decayed, widened(grads_and_vars))
+        return super().apply_gradients(suited_to(self._opt, pairs), *args, **kwargs)
+
+    def _decayed(self, gradient: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
+        if not self._rate or name_matches(variable, self._exclude):
+            return gradient
+        return gradient + self._rate * tf.cast(wide(variable), gradient.dtype)

@@ -1,0 +1,139 @@
+"""Learning-rate schedules: functions, run on the host, from the number of updates done to the next one's rate.
+
+Imports no TensorFlow.
+"""
+
+import bisect
+import math
+from typing import Any, Callable, Mapping, Sequence
+
+from pipestages.errors import UserError, suggest
+from pipestages.optim import settings
+
+Schedule = Callable[[int], float]
+
+_BERT_FLOOR = 1e-7
+
+
+def constant(rate: float) -> Schedule:
+    return lambda step: rate
+
+
+def by_step(rates: Mapping[Any, float]) -> Schedule:
+    """Each rate holds from its step until the next one's."""
+    steps, values = settings.step_table("lr_schedule_by_step", rates, settings.non_negative)
+    return lambda step: values[bisect.bisect_right(steps, step) - 1]
+
+
+def stepped(peak: float, boundaries: Sequence[float], factor: float = 0.1) -> Schedule:
+    """Multiplied by `factor` at each of the steps in `boundaries`."""
+    return lambda step: peak * factor ** sum(step >= boundary for boundary in boundaries)
+
+
+def exponential(peak: float, factor: float, interval: float, start: float = 0) -> Schedule:
+    """Multiplied by `factor` each time that `interval` more steps have passed since `start`."""
+    return lambda step: peak * factor ** math.floor(max(step - start, 0) / interval)
+
+
+def polynomial(peak: float, end: float, power: float = 1.0, final: float = 0.0, start: float = 0) -> Schedule:
+    """Falls from `peak` at step `start` to `final` at step `end`."""
+    return lambda step: (peak - final) * (1 - _progress(step, start, end)) ** power + final
+
+
+def cosine(peak: float, end: float, start: float = 0) -> Schedule:
+    """Half a cosine wave, from `peak` at step `start` to 0 at step `end`."""
+    return lambda step: peak / 2 * (1 + math.cos(math.pi * _progress(step, start, end)))
+
+
+def warm_up(schedule: Schedule, steps: float, power: float = 1.0) -> Schedule:
+    """`schedule` times a ramp that rises from 0 to 1 over the first `steps`."""
+    return lambda step: schedule(step) * ((step / steps) ** power if step < steps else 1.0)
+
+
+def bert_schedule(opts: Mapping[str, Any], total_steps: int) -> Schedule:
+    """The schedule of a Graphcore BERT config."""
+    name = _name(opts, ("polynomial_decay", "cosine_decay", "natural_exponential", "custom", "constant"))
+    if name == "custom":
+        return by_step(_setting(opts, "lr_schedule_by_step", lambda _, table: table))
+    peak = _setting(opts, "base_learning_rate", settings.non_negative)
+    warmup = _bert_warmup(opts, total_steps)
+    if name == "constant":
+        return warm_up(constant(peak), warmup)
+    if name == "natural_exponential":
+        factor = math.exp(-_setting(opts, "decay_rate", settings.non_negative))
+        return warm_up(exponential(peak, factor, _setting(opts, "decay_steps", settings.positive), warmup), warmup)
+
+    powers = _setting(opts, "lr_power", _powers, default=1)
+    if name == "cosine_decay":
+        decay = cosine(peak, total_steps, warmup)
+    elif list(powers) == [1]:
+        decay = _bert_linear(peak, total_steps, warmup)
+    else:
+        decay = polynomial(peak, total_steps, powers[-1], _BERT_FLOOR, warmup)
+    schedule = warm_up(decay, warmup, powers[0])
+    return lambda step: max(schedule(step), _BERT_FLOOR)
+
+
+def resnet_schedule(opts: Mapping[str, Any], peak: float, total_steps: int, warmup_steps: float) -> Schedule:
+    """The schedule of a Graphcore CNN config. The three arguments depend on the data set, so the caller finds them."""
+    name = _name(opts, ("stepped", "cosine", "polynomial_decay_lr", "exponential", "constant"))
+    if name == "stepped":
+        boundaries = [part * total_steps for part in _setting(opts, "learning_rate_schedule", _parts_of_run)]
+        decay = stepped(peak, boundaries, _setting(opts, "learning_rate_decay", settings.positive, default=0.1))
+    elif name == "cosine":
+        decay = cosine(peak, total_steps)
+    elif name == "polynomial_decay_lr":
+        final = _setting(opts, "abs_end_learning_rate", settings.non_negative, default=1e-5 * peak)
+        power = _setting(opts, "poly_lr_decay_power", settings.positive, default=2)
+        decay = polynomial(peak, total_steps, power, final, warmup_steps)
+    elif name == "exponential":
+        interval = max(total_steps, 1) / _setting(opts, "lr_drops", settings.positive)
+        decay = exponential(peak, _setting(opts, "lr_decay_rate", settings.positive), interval)
+    else:
+        decay = constant(peak)
+    return warm_up(decay, warmup_steps)
+
+
+def _progress(step: int, start: float, end: float) -> float:
+    if step <= start:
+        return 0.0
+    return 1.0 if step >= end else (step - start) / (end - start)
+
+
+def _bert_linear(peak: float, total_steps: int, warmup: float) -> Schedule:
+    """One step ahead of a plain line, so that the last update has the floor for its rate."""
+    line = polynomial(peak, total_steps, start=warmup)
+    return lambda step: peak if warmup and step <= warmup else line(step + 1)
+
+
+def _bert_warmup(opts: Mapping[str, Any], total_steps: int) -> float:
+    warmup = _setting(opts, "warmup", settings.non_negative, default=0)
+    if warmup > 1 and not warmup.is_integer():
+        raise UserError(f"warmup must be a whole number of steps, or a fraction of the run below 1, not {warmup}.")
+    return warmup if warmup.is_integer() else warmup * total_steps
+
+
+def _name(opts: Mapping[str, Any], choices: Sequence[str]) -> str:
+    name = str(opts.get("lr_schedule") or choices[0]).strip().lower()
+    if name not in choices:
+        raise UserError(f"lr_schedule is {name!r}; the choices are {', '.join(choices)}.{suggest(name, choices)}")
+    return name
+
+
+def _setting(opts: Mapping[str, Any], key: str, check: Callable[[str, Any], Any], default: Any = None) -> Any:
+    value = default if opts.get(key) in (None, "") else opts[key]
+    if value is None:
+        raise UserError(f"This learning-rate schedule needs {key}, which is not set.")
+    return check(key, value)
+
+
+def _powers(key: str, value: Any) -> Sequence[float]:
+    powers = value if isinstance(value, (list, tuple)) else [value]
+    if len(powers) not in (1, 2):
+        raise UserError(f"{key} must be one number, or two (for the warm-up and the decay), not {value!r}.")
+    return [settings.positive(key, power) for power in powers]
+
+
+def _parts_of_run(key: str, value: Any) -> Sequence[float]:
+    parts = value if isinstance(value, (list, tuple)) else str(value).split(",")
+    return [settings.number(f"Each entry of {key}", part, "from 0 to 1", lambda x: 0 <= x <= 1) for part in parts]
