@@ -10,10 +10,11 @@ from typing import Dict, Iterable, Iterator, List, Optional, Sequence
 import numpy as np
 
 from bert.data import tfrecord
+from bert.data.layouts import PretrainingArrays
 from bert.data.masking import Masking, Symbols, mask_pairs, seeded, sentence_pairs
 from bert.data.paths import Patterns, find_files
 from bert.data.shape import Shape
-from bert.data.source import Arrays, ArraySource, Source
+from bert.data.source import Arrays, Source
 from bert.data.tokenizer import Tokenizer
 from pipestages.errors import UserError
 from pipestages.files import PathLike, read_text
@@ -41,7 +42,7 @@ def pretraining_text(
     examples = _examples(list(_documents(files)), tokenizer, shape, masking, seeded(masking.seed))
     if not len(examples["input_ids"]):
         raise UserError(f"There is no text in {_names(files)}.")
-    return ArraySource(examples)
+    return PretrainingArrays(examples)
 
 
 def write_pretraining_records(

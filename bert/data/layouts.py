@@ -8,12 +8,12 @@ With L = 8 and P = 2, the text `[CLS] a [MASK] [SEP] c [SEP]` is stored as:
 """
 
 from dataclasses import dataclass
-from typing import Any, List, Optional
+from typing import Any, Callable, List, Optional
 
 import numpy as np
 
 from bert.data.shape import Shape
-from bert.data.source import Arrays
+from bert.data.source import Arrays, ArraySource, Tensors
 
 PADDING_POSITION = 384  # Whatever the sequence length is.
 
@@ -101,3 +101,30 @@ def to_static(plain: Arrays) -> Arrays:
         "masked_lm_weights": weights,
         "next_sentence_labels": plain["next_sentence_labels"],
     }
+
+
+def with_plain_fields(fields: Tensors) -> Tensors:
+    """Give a batch in the static layout the fields of the plain one too, so that one model reads both."""
+    from pipestages.tfcompat import tf
+
+    if "input_position" not in fields:
+        return fields
+    labels = fields["masked_labels"]
+    slot, predictions = tf.range(fields["input_ids"].shape[1]), int(labels.shape[1])
+    visible = (slot < fields["seq_padding_index"]) & ((slot < fields["mask_padding_index"]) | (slot >= predictions))
+    mask = tf.cast(visible, tf.int32)
+    return {
+        **fields,
+        "input_mask": mask,
+        "input_position": fields["input_position"] * mask,  # 384 may be beyond the model's table of positions.
+        "masked_lm_positions": tf.zeros_like(labels) + tf.range(predictions),
+        "masked_lm_ids": labels,
+    }
+
+
+class PretrainingArrays(ArraySource):
+    """Pre-training examples in memory, in either layout."""
+
+    def _taker(self) -> Callable[[Any], Tensors]:
+        take = super()._taker()
+        return lambda rows: with_plain_fields(take(rows))

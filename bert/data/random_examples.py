@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bert.data.layouts import to_static
+from bert.data.layouts import PretrainingArrays, to_static
 from bert.data.masking import Pair, Symbols, mask_pairs, seeded
 from bert.data.shape import SPECIAL_SLOTS, Shape
 from bert.data.source import Arrays, ArraySource, Source
@@ -33,7 +33,7 @@ def generated(task: str, shape: Shape, seed: int = 0, count: int = 1024, num_lab
     cuts = random.randint(1, lengths - SPECIAL_SLOTS)  # How many tokens the first text has.
     ids = random.randint(_FIRST_WORD, shape.vocab_size, (count, shape.seq_length))
     if name == "pretraining":
-        return ArraySource(_pretraining(ids, cuts, lengths, shape, random))
+        return PretrainingArrays(_pretraining(ids, cuts, lengths, shape, random))
 
     slots = np.arange(shape.seq_length)
     used = slots < lengths[:, None]

@@ -6,7 +6,7 @@ is done a block at a time, and shuffling and skipping come before parsing.
 
 from typing import Any, List, NamedTuple, Sequence, Tuple
 
-from bert.data.layouts import Field
+from bert.data.layouts import Field, with_plain_fields
 from bert.data.source import BLOCK, Tensors, graph_function
 from bert.data.tfrecord import FRAME_SIZE
 from pipestages.tfcompat import tf
@@ -109,10 +109,11 @@ class RecordStream:
             found = tf.gather_nd(dense[field.name], tf.stack([tf.range(count), place], axis=1))
             checks.append(_Check(field.wrong_value(_FOUND), tf.reduce_any(wrong, axis=1), found))
         with tf.control_dependencies([self._refuse_first(checks, files, numbers)]):
-            return {
+            checked = {
                 field.name: tf.identity(dense[field.name]) if field.is_float else tf.cast(dense[field.name], tf.int32)
                 for field in self._fields
             }
+        return with_plain_fields(checked)
 
     def _refuse_first(self, checks: List[_Check], files: Any, numbers: Any) -> Any:
         failed = tf.stack([check.failed for check in checks], axis=1)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bert import data
 from bert.data import corpus
 from bert.data.__main__ import main
-from bert.data.layouts import fields_of
+from bert.data.layouts import fields_of, to_static
 from bert.data.masking import trimmed_lengths
 from pipestages.errors import UserError
 from tests.bert.data.conftest import TOKENS, take, words
@@ -63,12 +63,14 @@ def test_trimming_takes_from_the_longer_text(first, second, room):
 
 def test_the_static_layout_holds_the_same_examples():
     plain, static = (data.generated("pretraining", shape, seed=3, count=50).arrays() for shape in (PLAIN, STATIC))
-    assert set(static) == {field.name for field in fields_of(STATIC)}
+    assert set(static) == {field.name for field in fields_of(STATIC) + fields_of(PLAIN)}
     assert (static["input_ids"][:, 4] == 1).all() and (static["input_position"][:, 4] == 0).all()
     slot = np.arange(16)
     visible = (slot < static["seq_padding_index"]) & ((slot < static["mask_padding_index"]) | (slot >= 4))
-    assert (static["input_position"][~visible] == 384).all() and not static["input_ids"][~visible].any()
-    assert np.array_equal(static["masked_labels"], plain["masked_lm_ids"])
+    assert np.array_equal(static["input_mask"], visible) and not static["input_ids"][~visible].any()
+    assert (to_static(plain)["input_position"][~visible] == 384).all() and not static["input_position"][~visible].any()
+    assert np.array_equal(static["masked_lm_ids"], plain["masked_lm_ids"])
+    assert (static["masked_lm_positions"] == np.arange(4)).all()
     assert np.array_equal(static["input_position"][:, :4] * plain["masked_lm_weights"], plain["masked_lm_positions"])
     for row, used in enumerate(visible):
         positions = static["input_position"][row, used]
@@ -113,7 +115,7 @@ def test_the_command_writes_shards_and_holds_out_whole_documents(text, vocab_fil
     printed = capsys.readouterr().out
     for split, documents in [("held-out", {4, 9}), ("train", {0, 1, 2, 3, 5, 6, 7, 8})]:
         rows = data.pretraining_records(f"{tmp_path}/out/{split}-*", STATIC).arrays()
-        assert set((rows["masked_labels"][rows["masked_lm_weights"] > 0] - W0) // 10) == documents
+        assert set((rows["masked_lm_ids"][rows["masked_lm_weights"] > 0] - W0) // 10) == documents
         assert f"{len(rows['input_ids'])} examples in {tmp_path}/out/{split}-" in printed
     assert main(arguments) == 2 and "is in use" in capsys.readouterr().err
 

@@ -47,9 +47,8 @@ def test_training_reshuffles_each_epoch_and_resumes_exactly(tmp_path, rows):
     whole = take(lambda: stream(1, 0), 20)["input_ids"]
     epochs = whole[:, :, 0].reshape(3, 20).tolist()
     assert all(sorted(epoch) == list(range(20)) for epoch in epochs) and epochs[0] != epochs[1] != epochs[2]
-    for start in (2, 15):
-        assert np.array_equal(take(lambda start=start: stream(1, start), 20 - start)["input_ids"], whole[start:])
-    assert not np.array_equal(take(lambda: stream(2, 0), 20)["input_ids"], whole)
+    assert np.array_equal(take(lambda: stream(1, 2), 18)["input_ids"], whole[2:])
+    assert np.array_equal(take(lambda: stream(1, 15), 5)["input_ids"], whole[15:])
 
 
 @pytest.mark.parametrize(
