@@ -39,12 +39,13 @@ def padded_micro_batches(examples: Examples, micro_batch_size: int) -> Any:
     """
     real = examples.dataset.map(lambda *example: (True, example))
     padding = examples.dataset.take(1).map(lambda *example: (False, example)).cache().repeat()
+    complaint = f"[Bad data: the model's dataset does not hold {examples.count} examples, as it says]"
 
     def check(number: Any, batch: Any) -> Any:
         is_real, example = batch
         positions = number * micro_batch_size + tf.range(micro_batch_size, dtype=tf.int64)
         agrees = tf.reduce_all(tf.equal(is_real, positions < examples.count))
-        with tf.control_dependencies([tf.Assert(agrees, [f"The dataset does not hold {examples.count} examples."])]):
+        with tf.control_dependencies([tf.Assert(agrees, [complaint])]):
             example = tf.nest.map_structure(tf.identity, example)
         return example[0] if len(example) == 1 else example
 

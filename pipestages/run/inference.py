@@ -78,7 +78,7 @@ def infer(model: Model, mode: Mode, checkpoint: Optional[Checkpoint]) -> Inferen
             raise UserError(f"The config names no examples to {'evaluate' if mode is Mode.EVAL else 'predict'}.")
         stopwatch, runner = Stopwatch(), Runner(model, mode)
         if choose_backend() == ENGINE:  # An IPU restricts the count, and the config's is known to fit.
-            _fit_count(runner, examples.count)
+            _fit_count(runner, examples.count + 1)
         runner.build(padded_micro_batches(examples, model.config["micro_batch_size"]))
         with ps.Session() as session:
             with stopwatch.paused():
@@ -98,7 +98,8 @@ def _fit_count(runner: Runner, examples: int) -> None:
 def _collect(session: Any, runner: Runner, count: int, stopwatch: Stopwatch) -> Arrays:
     parts: Dict[str, List[np.ndarray]] = {name: [] for name in runner.outputs}
     with contextlib.closing(Progress("example", 0, count, runner.config["progress_bar"])) as progress:
-        for done in range(0, count, runner.global_batch_size):
+        # Reading one row past the end finds out a dataset that is longer than the model says.
+        for done in range(0, count + 1, runner.global_batch_size):
             real = min(runner.global_batch_size, count - done)
             for name, outfed in runner.call(session).items():
                 parts[name].append(_rows(runner, name, outfed)[:real])

@@ -107,11 +107,18 @@ def _parse_yaml(text: str) -> Any:
     # Before construction, since merging aliases can take time and memory exponential in the file's size.
     for node in _check_extent(root):
         if isinstance(node, yaml.MappingNode):
-            pairs = [
-                (key, value) for key, value in node.value if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE
-            ]
-            _without_conflicts((key.value, value.value) for key, value in pairs)
+            _join_merges(node)
+            _without_conflicts((key.value, item.value) for key, item in node.value if isinstance(key, yaml.ScalarNode))
     return loader.construct_document(root)
+
+
+def _join_merges(node: yaml.MappingNode) -> None:
+    """Makes several `<<` keys one, in which the later base wins. Some releases of PyYAML drop all but the last."""
+    merges = [(key, base) for key, base in node.value if key.tag == _MERGE]
+    if len(merges) > 1:
+        bases = [base.value if isinstance(base, yaml.SequenceNode) else [base] for _, base in reversed(merges)]
+        joined = yaml.SequenceNode(_Loader.DEFAULT_SEQUENCE_TAG, sum(bases, []), node.start_mark, node.end_mark)
+        node.value = [(merges[0][0], joined), *(pair for pair in node.value if pair[0].tag != _MERGE)]
 
 
 def _without_conflicts(pairs: Iterable[Tuple[str, Any]]) -> Dict[str, Any]:

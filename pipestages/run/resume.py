@@ -54,7 +54,7 @@ def checkpoint_in(folder: Path) -> Optional[Checkpoint]:
 
 
 def saved_config(source: str) -> Optional[Mapping[str, Any]]:
-    """The config of the run that wrote `source` (an output folder, a checkpoint or a file in one), if pipestages did."""
+    """The config of the run that wrote `source`: an output folder, a checkpoint or a file in one. None if not ours."""
     path = Path(source)
     if path.is_dir():
         checkpoint = checkpoint_in(path)

@@ -44,4 +44,4 @@ def test_padding_keeps_the_order_and_the_structure():
 @pytest.mark.parametrize("claimed", [3, 4, 6])
 def test_a_wrong_count_is_an_error(claimed):
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"does not hold {claimed} examples"):
-        take(lambda: padded_micro_batches(Examples(tf.data.Dataset.range(5), claimed), 2), (claimed + 1) // 2)
+        take(lambda: padded_micro_batches(Examples(tf.data.Dataset.range(5), claimed), 2), claimed // 2 + 1)
