@@ -1,0 +1,76 @@
+"""Layers, cuts, loss and optimizer, put together. `build_network` and the command line both run this."""
+
+from typing import Any, Dict, Tuple
+
+from bert import layout, optimizer
+from bert.config import BertConfig
+from bert.layers import Layers
+from bert.losses import head_and_outputs
+from bert.ops import Ops
+from pipestages import compose
+from pipestages.backends import GRAPHCORE, choose_backend
+from pipestages.notices import report_once
+from pipestages.options import RecomputationMode
+from pipestages.run import Config, Mode, Program
+from pipestages.tfcompat import tf
+
+
+def network(config: Config, mode: Mode) -> compose.Network:
+    """The model of a resolved config, before it is cut."""
+    is_training = mode is Mode.TRAIN
+    ops = Ops(BertConfig.from_settings(config), is_training, config["seed"], *_types(config))
+    layers = Layers(config, ops).in_order()
+    head, outputs = head_and_outputs(config, mode)
+    if is_training:
+        return compose.Network(layers, outputs + ["learning_rate"], head, inputs=["learning_rate"])
+    return compose.Network(layers, {name: name for name in outputs}, head)
+
+
+def program(config: Config, mode: Mode, learning_rate: Any) -> Program:
+    is_training = mode is Mode.TRAIN
+    model = network(config, mode)
+    assignment = compose.Assignment(layout.layer_names(config["pipeline_stages"]), config["device_mapping"])
+    stage_options = compose.stage_options(
+        config["available_memory_proportion"],
+        config["device_mapping"],
+        per="device",
+        partials_type=config["partials_type"],
+        matmul_only=True,
+    )
+    training = optimizer.training(config) if is_training else None
+    arguments = compose.pipeline_arguments(model, assignment, training, config["replicas"], stage_options)
+    return Program(
+        stages=arguments.pop("computational_stages"),
+        outputs=list(model.outputs),
+        optimizer_function=arguments.pop("optimizer_function", None),
+        inputs=[learning_rate] if is_training else [],
+        device_mapping=arguments.pop("device_mapping"),
+        layers=layout.layer_names(config["pipeline_stages"]),
+        options={**arguments, **_options(config, is_training)},
+    )
+
+
+def _options(config: Config, is_training: bool) -> Dict[str, Any]:
+    options: Dict[str, Any] = {"jit": False} if config["trim_padding"] else {}  # XLA would compile every length anew.
+    if not is_training:
+        return options
+    options["accumulate_outfeed"] = True  # A step may have thousands of micro-batches.
+    options["recomputation_mode"] = RecomputationMode[config["recomputation_mode"]]
+    if config["variable_offloading"] is not None:
+        options["offload_weight_update_variables"] = config["variable_offloading"]
+    if config["replicated_tensor_sharding"] and config["replicas"] > 1:
+        options["replicated_optimizer_state_sharding"] = True
+    return options
+
+
+def _types(config: Config) -> Tuple[tf.DType, tf.DType]:
+    """The type to compute in, and the type of the weights."""
+    if config["precision"] == "32":
+        return tf.float32, tf.float32
+    if choose_backend(None) == GRAPHCORE:  # Stochastic rounding keeps float16 weights learning.
+        return tf.float16, tf.float16
+    if tf.config.experimental.get_visible_devices("GPU"):
+        report_once('precision "16" computes in float16 and keeps float32 weights.')
+        return tf.float16, tf.float32
+    report_once('precision "16" computes in float32 and keeps float32 weights: on a CPU, float16 is no faster.')
+    return tf.float32, tf.float32

@@ -1,0 +1,163 @@
+"""Each task's side of a run: which files it reads, how it is scored, and what it writes."""
+
+import abc
+import dataclasses
+from pathlib import Path
+from typing import Any, Dict, Optional, Sequence, Type
+
+import numpy as np
+
+from bert import data
+from bert.keys import GLUE, PRETRAINING, SQUAD
+from bert.settings import label_count
+from bert.vocabulary import load_tokenizer
+from pipestages.errors import UserError
+from pipestages.run import Config, Mode
+from pipestages.run.model import Arrays
+
+_GENERATED_EXAMPLES = {Mode.TRAIN: 1024, Mode.EVAL: 64, Mode.PREDICT: 64}
+
+
+class Task(abc.ABC):
+    """The data of one config. Each file is read once, when it is first needed."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._shape = _from_settings(data.Shape, config)
+        self._sources: Dict[Mode, Optional[data.Source]] = {}
+
+    def source(self, mode: Mode) -> Optional[data.Source]:
+        """None where the config names no data for the mode."""
+        if mode not in self._sources:
+            self._sources[mode] = self._generate(mode) if self._config["generated_data"] else self._read(mode)
+        return self._sources[mode]
+
+    def training_source(self) -> data.Source:
+        source = self.source(Mode.TRAIN)
+        if source is None:
+            raise UserError("The config names no training data. Set train_file, or generated_data.")
+        return source
+
+    def epoch_size(self) -> float:
+        return len(self.training_source())
+
+    def labels(self) -> Sequence[str]:
+        """The names of a classifier's logits."""
+        return ()
+
+    @abc.abstractmethod
+    def metrics(self, outputs: Arrays, folder: Path) -> Dict[str, float]:
+        """The scores of the evaluation outputs."""
+
+    def write_predictions(self, outputs: Arrays, folder: Path) -> Optional[Path]:
+        """Writes the task's own format, if it has one."""
+        return None
+
+    @abc.abstractmethod
+    def _read(self, mode: Mode) -> Optional[data.Source]:
+        """The examples in the mode's files."""
+
+    def _generate(self, mode: Mode) -> data.Source:
+        config = self._config
+        return data.generated(
+            config["task"], self._shape, config["seed"], _GENERATED_EXAMPLES[mode], label_count(config)
+        )
+
+    def _files(self, mode: Mode) -> Optional[str]:
+        return self._config["train_file" if mode is Mode.TRAIN else "predict_file"]
+
+
+class Pretraining(Task):
+    def epoch_size(self) -> float:
+        """One pass over the text, which the examples cover several times with different masks."""
+        return super().epoch_size() / self._config["duplicate_factor"]
+
+    def metrics(self, outputs: Arrays, folder: Path) -> Dict[str, float]:
+        totals = {name: float(np.sum(rows, dtype=np.float64)) for name, rows in outputs.items()}
+        tokens, examples = totals["mlm_weight"] or 1.0, len(outputs["nsp_loss"])
+        mlm_loss, nsp_loss = totals["mlm_loss_sum"] / tokens, totals["nsp_loss"] / examples
+        return {
+            "loss": mlm_loss + nsp_loss,
+            "mlm_loss": mlm_loss,
+            "nsp_loss": nsp_loss,
+            "mlm_acc": totals["mlm_correct"] / tokens,
+            "nsp_acc": totals["nsp_correct"] / examples,
+        }
+
+    def _read(self, mode: Mode) -> Optional[data.Source]:
+        files = self._files(mode)
+        if files is None:
+            return None
+        if not all(pattern.strip().lower().endswith(".txt") for pattern in files.split(",")):
+            return data.pretraining_records(files, self._shape)
+        copies = self._config["duplicate_factor"] if mode is Mode.TRAIN else 1
+        masking = data.Masking(duplicate_factor=copies)
+        return data.pretraining_text(files, load_tokenizer(self._config), self._shape, masking)
+
+
+class Squad(Task):
+    def metrics(self, outputs: Arrays, folder: Path) -> Dict[str, float]:
+        if self._config["generated_data"]:
+            return {}
+        answers = self._write_answers(outputs, folder)
+        return data.squad_metrics(self._questions, answers)
+
+    def write_predictions(self, outputs: Arrays, folder: Path) -> Optional[Path]:
+        if self._config["generated_data"]:
+            return None
+        self._write_answers(outputs, folder)
+        return folder / "predictions.json"
+
+    def _write_answers(self, outputs: Arrays, folder: Path) -> Any:
+        decoding = _from_settings(data.Decoding, self._config)
+        answers = data.decode_answers(self._windows, outputs["start_logits"], outputs["end_logits"], decoding)
+        data.write_answers(answers, folder, self._config["version_2_with_negative"])
+        return answers
+
+    def _read(self, mode: Mode) -> Optional[data.Source]:
+        config, path = self._config, self._files(mode)
+        if path is None:
+            return None
+        questions = data.read_squad(path, config["version_2_with_negative"], training=mode is Mode.TRAIN)
+        tokenizer = load_tokenizer(config)
+        windows = data.SquadWindows(questions, tokenizer, self._shape, config["doc_stride"], config["max_query_length"])
+        if mode is not Mode.TRAIN:
+            self._questions, self._windows = questions, windows
+        return windows
+
+
+class Glue(Task):
+    _SPLITS = {Mode.TRAIN: "train", Mode.EVAL: "dev", Mode.PREDICT: "test"}
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._rows: Dict[Mode, data.GlueRows] = {}
+
+    def labels(self) -> Sequence[str]:
+        name = self._config["task_name"]
+        return () if name is None else data.glue_task(name).labels or ("score",)
+
+    def metrics(self, outputs: Arrays, folder: Path) -> Dict[str, float]:
+        scores = {} if self._config["generated_data"] else data.glue_metrics(self._rows[Mode.EVAL], outputs["logits"])
+        return {"loss": float(np.mean(outputs["loss"], dtype=np.float64)), **scores}
+
+    def write_predictions(self, outputs: Arrays, folder: Path) -> Optional[Path]:
+        if self._config["generated_data"]:
+            return None
+        data.write_glue_predictions(self._rows[Mode.PREDICT], outputs["logits"], folder / "predictions.tsv")
+        return folder / "predictions.tsv"
+
+    def _read(self, mode: Mode) -> Optional[data.Source]:
+        config = self._config
+        if config["task_name"] is None or config["data_dir"] is None:
+            raise UserError(f"GLUE needs a task_name ({', '.join(data.GLUE_TASKS)}) and the data_dir of its TSV files.")
+        self._rows[mode] = data.read_glue(data.glue_task(config["task_name"]), config["data_dir"], self._SPLITS[mode])
+        return data.glue_examples(self._rows[mode], load_tokenizer(config), self._shape)
+
+
+TASKS: Dict[str, Type[Task]] = {PRETRAINING: Pretraining, SQUAD: Squad, GLUE: Glue}
+
+
+def _from_settings(record: Any, config: Config) -> Any:
+    """A dataclass whose fields are named after config keys."""
+    return record(**{field.name: config[field.name] for field in dataclasses.fields(record)})

@@ -1,0 +1,114 @@
+"""What `init_checkpoint` says about itself: its architecture, vocabulary and labels."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Dict, List, Mapping
+
+from bert.config import BertConfig
+from bert.keys import KEYS
+from pipestages.errors import UserError
+from pipestages.notices import report_once
+from pipestages.run import Config, hub
+from pipestages.run.resume import saved_config
+
+VOCABULARY = "vocab.txt"
+_GOOGLE_CONFIG = "bert_config.json"
+
+# A config that gives one of these another value would compute something else with the same weights. Sizes are here
+# too, so that the message names the key and not a tensor.
+_BINDING = (
+    "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "type_vocab_size", "groupbert",
+    "hidden_act", "gelu_approximate", "layer_norm_eps", "do_lower_case",
+)  # fmt: skip
+_ARCHITECTURE = [field.name for field in dataclasses.fields(BertConfig)]
+_PUBLISHED_BERT = {
+    "layer_norm_eps": 1e-12,
+    "attention_mask_value": -10000.0,
+    "use_qkv_bias": True,
+    "groupbert": False,
+}
+_ACTIVATIONS: Dict[str, Dict[str, Any]] = {
+    "gelu": {"gelu_approximate": False},
+    "gelu_new": {"hidden_act": "gelu", "gelu_approximate": True},
+    "gelu_fast": {"hidden_act": "gelu", "gelu_approximate": True},
+    "gelu_pytorch_tanh": {"hidden_act": "gelu", "gelu_approximate": True},
+    "silu": {"hidden_act": "swish"},
+}
+
+
+def checkpoint_settings(config: Config) -> Dict[str, Any]:
+    """The settings that `init_checkpoint` was made with. Refuses a config that contradicts them."""
+    source = config["init_checkpoint"]
+    described = describe(source) if source else {}
+    conflicts = [
+        f"{name} is {config[name]}, but the checkpoint was made with {described[name]}"
+        for name in _BINDING
+        if name in config.given and described.get(name, config[name]) != config[name]
+    ]
+    refuse_mismatches(config, conflicts)
+    return described
+
+
+def describe(source: str) -> Dict[str, Any]:
+    """Settings from a Hugging Face config, one of our runs, or Google's bert_config.json; empty if there is none."""
+    if hub.is_model(source):
+        described = _hugging_face_settings(source)
+    else:
+        described = _run_settings(source) or _google_settings(source)
+    try:
+        parsed = Config.parse(KEYS, described)
+    except UserError as error:
+        raise UserError(f"In the description of {source}, {error}") from None
+    return {name: parsed[name] for name in described}
+
+
+def refuse_mismatches(config: Config, mismatches: List[str]) -> None:
+    if not mismatches:
+        return
+    text = f"init_checkpoint {config['init_checkpoint']} does not fit this config: {'; '.join(mismatches)}."
+    if not config["allow_checkpoint_mismatch"]:
+        raise UserError(f"{text} Change the config, or set allow_checkpoint_mismatch to accept different results.")
+    report_once(text)
+
+
+def label_names(source: str) -> List[str]:
+    """The names of a Hugging Face classifier's labels, in the order of its logits."""
+    names = hub.read_config(source).get("id2label") if hub.is_model(source) else None
+    return [str(names.get(str(label))).lower() for label in range(len(names))] if isinstance(names, dict) else []
+
+
+def _hugging_face_settings(source: str) -> Dict[str, Any]:
+    config = hub.read_config(source)
+    for name, supported in (("model_type", "bert"), ("position_embedding_type", "absolute"), ("is_decoder", False)):
+        if config.get(name, supported) != supported:
+            raise UserError(f"{source} has the {name} {config[name]!r}; only {supported!r} can be loaded.")
+    settings = {**_published(config), **_ACTIVATIONS.get(str(config.get("hidden_act", "gelu")), {})}
+    if hub.find_file(source, VOCABULARY) is not None:
+        settings["vocab_file"] = source
+    tokenizer = hub.read_json(source, "tokenizer_config.json") or {}
+    if tokenizer.get("do_lower_case") is not None:
+        settings["do_lower_case"] = tokenizer["do_lower_case"]
+    if config.get("classifier_dropout") is not None:
+        settings["glue_dropout_prob"] = config["classifier_dropout"]
+    return settings
+
+
+def _google_settings(source: str) -> Dict[str, Any]:
+    folder = Path(source) if Path(source).is_dir() else Path(source).parent
+    config = hub.read_json(str(folder), _GOOGLE_CONFIG) if folder.is_dir() else None
+    if config is None:
+        return {}
+    vocabulary = {"vocab_file": str(folder / VOCABULARY)} if (folder / VOCABULARY).is_file() else {}
+    return {**_published(config), "gelu_approximate": True, **vocabulary}
+
+
+def _run_settings(source: str) -> Dict[str, Any]:
+    saved = saved_config(source) or {}
+    if "num_attention_heads" not in saved:
+        return {}
+    return {name: saved[name] for name in (*_ARCHITECTURE, "vocab_file", "do_lower_case") if name in saved}
+
+
+def _published(config: Mapping[str, Any]) -> Dict[str, Any]:
+    stated = {name: config[name] for name in _ARCHITECTURE if config.get(name) is not None}
+    return {**_PUBLISHED_BERT, "feed_forward_act": None, **stated}
