@@ -82,5 +82,6 @@ def _vocab_file(source: str) -> str:
 
 if __name__ == "__main__":
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # Or it warns when TensorFlow 1.15 forks as it loads.
     logging.getLogger("pipestages").addHandler(logging.StreamHandler())
     sys.exit(main())

@@ -72,6 +72,9 @@ def read_glue(task: GlueTask, data_dir: PathLike, split: str) -> GlueRows:
             )
         keys.append(key)
     found = tuple([row.cells[place] for row in rows] for place in places[:-1])
+    for place, cells in zip(places, found):
+        if not any(cells):
+            raise UserError(f"{path}: column {place + 1} should hold text, but is empty in every row.")
     if is_test:
         return GlueRows(task, path, found, None, [int(key) for key in keys])
     labels = np.array(keys, np.float32 if task.is_regression else np.int32)
@@ -128,20 +131,30 @@ def _locate_columns(
             if twice:
                 raise UserError(f"{path}, line {row.line}: two columns are called {twice[0]}. Rename one.")
             return rows[number + 1 :], [names.index(name) for name in wanted], row.width
+    return _columns_by_place(rows, columns, task, path, is_test)
+
+
+def _columns_by_place(
+    rows: List[_Row], columns: Sequence[Column], task: GlueTask, path: Path, is_test: bool
+) -> Tuple[List[_Row], List[int], int]:
+    """As `_locate_columns`, for a file without a header or with other names in it."""
     if not rows:
         raise UserError(f"{path} holds no examples.")
-
     first = rows[0]
+    advice = f"use GLUE's layout or a header that names {', '.join(column.name for column in columns)}."
     places = [column.place if column.place >= 0 else first.width + column.place for column in columns]
     if min(places) < 0 or max(places) >= first.width or len(set(places)) < len(places):
-        raise UserError(
-            f"{path}, line {first.line}: {_count(first.width)} too few for {task.name}. Separate the columns with "
-            f"tabs, and use GLUE's layout or a header that names {', '.join(column.name for column in columns)}."
-        )
+        problem = f"{_count(first.width)} too few for {task.name}"
+        raise UserError(f"{path}, line {first.line}: {problem}. Separate the columns with tabs, and {advice}")
     # A first row with a bad label must be refused, not vanish as a header. CoLA's labelled files have no header.
     key = first.cells[places[-1]]
     is_name = _parse_key(key, task, is_test) is None and bool(key) and not any(map(str.isdigit, key))
     is_header = is_name and (is_test or task.name != "cola")
+    # A header that knows one text's name has all of them in their places, or a column has been lost or moved.
+    names = [plain_name(cell) for cell in first.cells]
+    texts = {plain_name(column.name): place for column, place in zip(columns[:-1], places)}
+    if is_header and texts.keys() & set(names) and any(names[place] != name for name, place in texts.items()):
+        raise UserError(f"{path}, line {first.line}: these are not the columns of {task.name}; {advice}")
     return rows[is_header:], places, first.width
 
 

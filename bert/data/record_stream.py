@@ -117,7 +117,7 @@ class RecordStream:
 
     def _refuse_first(self, checks: List[_Check], files: Any, numbers: Any) -> Any:
         failed = tf.stack([check.failed for check in checks], axis=1)
-        first = tf.concat([tf.where(failed), [[0, 0]]], axis=0)[0]
+        first = tf.concat([tf.where_v2(failed), [[0, 0]]], axis=0)[0]
         found = tf.gather_nd(tf.stack([tf.cast(check.found, tf.float64) for check in checks], axis=1), first)
         before, after = tf.unstack(tf.constant([check.message.split(_FOUND) for check in checks])[first[1]])
         message = tf.strings.join([before, tf.as_string(found, precision=10, shortest=True), after])

@@ -90,6 +90,8 @@ def _load(path: PathLike) -> Any:
         return content
 
     text = read_text(path)
+    if not text.strip():
+        raise UserError(f"{path} is empty.")
     try:
         return json.loads(text, object_pairs_hook=to_object)
     except json.JSONDecodeError as error:

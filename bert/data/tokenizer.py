@@ -102,6 +102,8 @@ def _read_vocabulary(path: PathLike) -> List[str]:
     # Not splitlines() or strip(): the Chinese vocabulary has U+2028 as a token.
     lines = read_text(path, _MAX_VOCABULARY_BYTES).rstrip(" \t\n").split("\n")
     tokens = [line.strip(" \t") for line in lines]
+    if tokens == [""]:
+        raise UserError(f"{path} is empty.")
     if "" in tokens:
         raise UserError(
             f"{path}, line {tokens.index('') + 1} is blank. Line numbers are token ids, so it would shift those "

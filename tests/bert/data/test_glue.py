@@ -112,7 +112,10 @@ def test_qqp_leaves_out_short_rows_and_says_so(read, caplog):
         ("cola", tabs("x yes  A", "x 1  A"), "dev", "line 1: column 2 is 'yes'"),
         ("stsb", tabs("A B 1", "A B nan"), "dev", "line 2: .* from 0 to 5"),
         ("sst2", SST2.replace("\t", ";"), "dev", "line 1: .*Separate the columns with tabs"),
-        ("sst2", SST2, "test", "line 2: .*a test file has the row's number there"),
+        ("stsb", tabs("genre sentence2 score", "news B 1"), "dev", "line 1: these are not the columns of stsb"),
+        ("sst2", "sentence\tlabel\n\t1\n", "dev", "column 1 should hold text"),
+        ("sst2", SST2, "test", "line 1: these are not the columns of sst2"),
+        ("sst2", "index\tsentence\nw1\tw2\n", "test", "line 2: .*a test file has the row's number there"),
         ("sst2", "sentence\tlabel\n", "train", "holds no examples"),
     ],
 )
