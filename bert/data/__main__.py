@@ -7,8 +7,8 @@ import sys
 from typing import Optional, Sequence
 
 from bert.data import Masking, Shape, Tokenizer, write_pretraining_records
+from bert.vocabulary import find_vocabulary
 from pipestages.errors import UserError
-from pipestages.run import hub
 
 
 def main(arguments: Optional[Sequence[str]] = None) -> int:
@@ -52,7 +52,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _write(options: argparse.Namespace) -> None:
     masking = Masking(options.masked_lm_prob, options.short_seq_prob, options.duplicate_factor, options.seed)
-    tokenizer = Tokenizer(_vocab_file(options.vocab_file), not options.cased, options.vocab_size)
+    vocab_file = find_vocabulary(options.vocab_file)
+    if vocab_file is None:
+        raise UserError(f"--vocab-file is {options.vocab_file}, and there is no vocabulary there.")
+    tokenizer = Tokenizer(vocab_file, not options.cased, options.vocab_size)
     shape = Shape(
         options.seq_length,
         len(tokenizer),
@@ -67,17 +70,6 @@ def _write(options: argparse.Namespace) -> None:
         f"Read them with seq_length {shape.seq_length}, max_predictions_per_seq {shape.max_predictions_per_seq}, "
         f"static_mask {str(shape.static_mask).lower()} and a vocab_size of at least {shape.vocab_size}."
     )
-
-
-def _vocab_file(source: str) -> str:
-    if os.path.isdir(source):
-        return os.path.join(source, "vocab.txt")
-    if source.lower().endswith(".txt") or not hub.is_model(source):
-        return source
-    found = hub.find_file(source, "vocab.txt")
-    if found is None:
-        raise UserError(f"The model {source} has no vocab.txt.")
-    return str(found)
 
 
 if __name__ == "__main__":
