@@ -1,0 +1,89 @@
+"""ImageNet as TFRecords: `image/encoded` holds a JPEG and `image/class/label` counts from 1."""
+
+import io
+import re
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Sequence, Tuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from pipestages.errors import UserError
+from pipestages.notices import report_once
+from pipestages.tfcompat import tf
+from resnet.data.pictures import decode
+from resnet.data.source import Images, Source, find_files
+
+_HEADER = struct.Struct("<QI")  # The length of the data, and a checksum of that length.
+_FOOTER_BYTES = 4
+
+
+def open_records(data_dir: Path, training: bool, classes: int) -> Source:
+    prefix = "train" if training else "validation"
+    paths = find_files(data_dir, [f"{prefix}-*-of-*[0-9]", f"{prefix}-*.tfrecord*"], ["imagenet-data", prefix])
+    declared = re.search(r"-of-(\d+)", paths[0].name)
+    if declared and int(declared.group(1)) != len(paths):
+        report_once(f"{paths[0].parent} holds {len(paths)} of the {int(declared.group(1))} {prefix} files.")
+    return Records(paths, classes)
+
+
+class Records(Source):
+    """TensorFlow's own reader only goes forward, so this one first notes where each record lies."""
+
+    def __init__(self, paths: Sequence[Path], classes: int) -> None:
+        self._paths = paths
+        self._classes = classes
+        with ThreadPoolExecutor(16) as pool:
+            self._spans = list(pool.map(_spans, paths))
+        self._starts = np.cumsum([0] + [len(spans) for spans in self._spans])
+        if not len(self):
+            raise UserError(f"{paths[0]} and the files beside it hold no records.")
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, indices: np.ndarray) -> Tuple[Images, np.ndarray]:
+        images, labels = zip(*(self._example(index) for index in indices))
+        return list(images), np.array(labels, np.int32)
+
+    def _example(self, index: int) -> Tuple[Any, int]:
+        shard = int(np.searchsorted(self._starts, index, side="right")) - 1
+        number = index - self._starts[shard]
+        offset, length = self._spans[shard][number]
+        origin = f"{self._paths[shard]}, record {number + 1}"
+        with open(self._paths[shard], "rb", buffering=0) as file:
+            file.seek(offset)
+            encoded, label = _parse(file.read(length), origin)
+        if not 1 <= label <= self._classes:
+            raise UserError(f"{origin} has the label {label}, but these labels run from 1 to {self._classes}.")
+        return decode(io.BytesIO(encoded), origin), label - 1
+
+
+def _parse(record: bytes, origin: str) -> Tuple[bytes, int]:
+    try:
+        features = tf.train.Example.FromString(record).features.feature
+        return features["image/encoded"].bytes_list.value[0], features["image/class/label"].int64_list.value[0]
+    except (DecodeError, IndexError):
+        raise UserError(f"{origin} is not a tf.train.Example with image/encoded and image/class/label.") from None
+
+
+def _spans(path: Path) -> np.ndarray:
+    """The offset and length of each record's data."""
+    spans, position = [], 0
+    try:
+        size = path.stat().st_size
+        with open(path, "rb", buffering=0) as file:
+            while position + _HEADER.size <= size:
+                file.seek(position)
+                length = _HEADER.unpack(file.read(_HEADER.size))[0]
+                if position + _HEADER.size + length + _FOOTER_BYTES > size:
+                    break
+                spans.append((position + _HEADER.size, length))
+                position += _HEADER.size + length + _FOOTER_BYTES
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if position != size:
+        raise UserError(f"{path}, record {len(spans) + 1}: the file is cut short, compressed, or not a TFRecord file.")
+    return np.array(spans, np.int64).reshape(-1, 2)

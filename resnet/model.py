@@ -1,0 +1,159 @@
+"""ResNet as the command line runs it."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any, Callable, Dict, Optional, Sequence
+
+import numpy as np
+
+from pipestages import compose
+from pipestages.files import atomic_write
+from pipestages.optim import rates
+from pipestages.run import Config, Examples, Mode, Model, Program, hub
+from pipestages.run.model import Arrays, Shapes
+from pipestages.tfcompat import tf
+from resnet import pretrained, settings
+from resnet.data import folders
+from resnet.data.catalogue import DATASETS, open_source
+from resnet.data.source import MissingData, Source
+from resnet.data.streams import GENERATED_EXAMPLES, Streams
+from resnet.keys import KEYS
+from resnet.loss import example_scores
+from resnet.network import ResNet
+from resnet.training import FIELDS, OUTPUTS, training_arguments
+
+PREDICTIONS_VERSION = 1
+_LOGGED = ["loss", "accuracy"]
+_GENERATED_EPOCH = 10_000  # Examples in an epoch of generated data that stands for a folder of unknown size.
+
+
+class ResNetModel(Model):
+    keys = KEYS
+    verify_settings = {"BN_span": 1}
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(settings.resolve(config))
+        self._streams = Streams(self.config)
+        self._sources: Dict[Mode, Optional[Source]] = {}
+        self._schedule: Optional[Callable[[int], float]] = None
+        self.config = self.config.replace(**self._logging())
+
+    def program(self, mode: Mode, learning_rate: Any) -> Program:
+        config = self.config
+        layers = compose.chain(ResNet.from_config(config, mode is Mode.TRAIN).named_layers(), value="image")
+        assignment = compose.Assignment.split_before(layers, config["pipeline_splits"], config["device_mapping"])
+        program = functools.partial(Program, device_mapping=assignment.devices, layers=assignment.stages)
+        if mode is Mode.TRAIN:
+            options = training_arguments(layers, assignment, config)
+            stages, optimizer_function = options.pop("computational_stages"), options.pop("optimizer_function")
+            del options["device_mapping"]
+            options["outfeed_mask"] = [name not in _LOGGED for name in OUTPUTS]
+            return program(stages, _LOGGED, optimizer_function, [learning_rate], options=options)
+        if mode is Mode.PREDICT:
+            return program(compose.Network(layers, {"logits": "image"}).stages(assignment))
+        scores = ["loss", "accuracy"] + (["top5_accuracy"] if config["num_classes"] > 10 else [])
+        network = compose.Network(layers, scores, lambda image, label: example_scores(image, label), fields=FIELDS)
+        return program(network.stages(assignment), scores)
+
+    def train_data(self, start: int) -> Any:
+        source = self._source(Mode.TRAIN)
+        return self._streams.generated(start) if source is None else self._streams.training(source, start)
+
+    def examples(self, mode: Mode) -> Optional[Examples]:
+        source = self._source(mode)
+        if source is not None:
+            return self._streams.in_order(source)
+        if self.config["generated_data"]:
+            return Examples(self._streams.generated(0).unbatch().take(GENERATED_EXAMPLES), GENERATED_EXAMPLES)
+        return None
+
+    def train_steps(self) -> int:
+        return self.config["num_train_steps"] or self._steps(self.config["epochs"])
+
+    def steps_per_checkpoint(self) -> int:
+        epochs, per_epoch = self.config["epochs_per_ckpt"], self.config["ckpts_per_epoch"]
+        if "steps_per_ckpts" in self.config.given or (epochs is None and per_epoch is None):
+            return super().steps_per_checkpoint()
+        if epochs is None:
+            epochs = per_epoch and 1 / per_epoch
+        return self._steps(epochs) if epochs else 0
+
+    def learning_rate(self, step: int) -> float:
+        if self._schedule is None:
+            config, total = self.config, self.train_steps()
+            peak = config["abs_learning_rate"] or 2 ** config["base_learning_rate_exponent"] * self._global_batch()
+            warmup = self._steps(config["warmup_epochs"]) if config["warmup_epochs"] else 0
+            self._schedule = rates.resnet_schedule(config, peak, total, warmup)
+        return self._schedule(step)
+
+    def initial_weights(self, shapes: Shapes) -> Arrays:
+        if hub.is_model(self.config["init_checkpoint"]):
+            return pretrained.import_weights(self.config["init_checkpoint"], self.config)
+        return super().initial_weights(shapes)
+
+    def serving_inputs(self) -> Any:
+        return {"image": tf.TensorSpec(self._streams.image_shape, tf.float32)}
+
+    def write_predictions(self, outputs: Arrays, folder: Path) -> Path:
+        """Writes each image's five likeliest classes to predictions.json, and the logits beside it."""
+        super().write_predictions(outputs, folder)
+        source, names = self._source(Mode.PREDICT), self._class_names()
+        rows = []
+        for index, logits in enumerate(outputs["logits"]):
+            shares = np.exp(logits.astype(np.float64) - logits.max())
+            best = [
+                {"class": int(place), "label": names[place], "probability": shares[place] / shares.sum()}
+                for place in np.argsort(-logits, kind="stable")[:5]
+            ]
+            origin = {"file": source.paths[index]} if isinstance(source, folders.Files) else {"index": index}
+            rows.append({**origin, **best[0], "runners_up": best[1:]})
+        with atomic_write(folder / "predictions.json") as file:
+            json.dump({"format_version": PREDICTIONS_VERSION, "predictions": rows}, file, indent=2)
+        return folder / "predictions.json"
+
+    def _source(self, mode: Mode) -> Optional[Source]:
+        """The examples of a mode, opened once. None for generated data, or where there is nothing to evaluate."""
+        if mode is Mode.PREDICT and not self.config["predict_file"]:
+            mode = Mode.EVAL
+        if mode not in self._sources:
+            if mode is Mode.PREDICT:
+                self._sources[mode] = folders.open_files(self.config["predict_file"])
+            elif not self.config["generated_data"]:
+                self._sources[mode] = open_source(self.config, training=mode is Mode.TRAIN)
+        return self._sources.get(mode)
+
+    def _global_batch(self) -> int:
+        return self.config["micro_batch_size"] * self.config["gradient_accumulation_count"] * self.config["replicas"]
+
+    def _steps(self, epochs: float) -> int:
+        """The steps in so many epochs. Without the data, as for `plan`, an epoch has its published size."""
+        published = DATASETS[self.config["dataset"]].train_examples
+        try:
+            source = self._source(Mode.TRAIN)
+        except MissingData:
+            if published is None:
+                raise
+            source = None
+        examples = (published or _GENERATED_EPOCH) if source is None else len(source)
+        return max(1, round(epochs * examples / self._global_batch()))
+
+    def _logging(self) -> Dict[str, int]:
+        """logs_per_epoch as steps. As in Graphcore's configs, it also caps device_iterations."""
+        config = self.config
+        if config["logs_per_epoch"] is None or "steps_per_logs" in config.given:
+            return {}
+        published = DATASETS[config["dataset"]].train_examples  # Good enough here, and spares `eval` reading the data.
+        epochs = 1 / config["logs_per_epoch"]
+        steps = max(1, round(epochs * published / self._global_batch())) if published else self._steps(epochs)
+        return {"steps_per_logs": steps, "device_iterations": min(config["device_iterations"], steps)}
+
+    def _class_names(self) -> Sequence[str]:
+        classes, weights = self.config["num_classes"], self.config["init_checkpoint"]
+        names = self.config["class_names"] or DATASETS[self.config["dataset"]].names
+        if not names and weights and hub.is_model(weights):
+            names = pretrained.class_names(weights, classes) or ()
+        return names if len(names) == classes else [str(index) for index in range(classes)]
+
+
+MODEL = ResNetModel

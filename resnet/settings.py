@@ -1,0 +1,151 @@
+"""Completes a config: the defaults that depend on other keys, and the checks across keys."""
+
+from typing import Any, Dict, List, Mapping
+
+from pipestages.errors import UserError
+from pipestages.notices import report_once
+from pipestages.run import Config
+from resnet.architecture import Architecture
+from resnet.data import folders
+from resnet.data.catalogue import DATASETS, data_dir
+from resnet.keys import KEYS
+
+_FAMILY_DEFAULTS: Dict[str, Dict[str, Any]] = {
+    "cifar": {
+        "model_size": 20,
+        "micro_batch_size": 32,
+        "epochs": 160,
+        "groups": 16,
+        "weight_decay": 1e-6,
+        "wd_exclude": [],
+        "learning_rate_schedule": [0.5, 0.75],
+        "base_learning_rate_exponent": -6,
+    },
+    "imagenet": {
+        "model_size": 18,
+        "micro_batch_size": 4,
+        "epochs": 100,
+        "groups": 32,
+        "weight_decay": 1e-4,
+        "wd_exclude": ["beta", "gamma"],
+        "learning_rate_schedule": [0.3, 0.6, 0.8, 0.9],
+        "image_size": 224,
+        "image_channels": 3,
+    },
+}
+
+
+def resolve(config: Config) -> Config:
+    """The config with every default filled in. It reads no data, beyond the class names of `dataset: folder`."""
+    if config["dataset"] is None:
+        raise UserError(f"The config names no dataset. Set dataset to one of {', '.join(DATASETS)}.")
+    defaults = _defaults(config)
+    config = config.replace(**{name: value for name, value in defaults.items() if config[name] is None})
+    config = config.replace(**_norm(config), **_classes(config), **_layout(config))
+    _check(config)
+    _report_unused(config)
+    return config
+
+
+def from_opts(opts: Mapping[str, Any]) -> Config:
+    """A completed config from a script's options, which may hold keys of the script's own."""
+    names = {"seed", "replicas", "pipeline_schedule", *(key.name for key in KEYS)}
+    return resolve(Config.parse(KEYS, {name: value for name, value in opts.items() if name in names}))
+
+
+def architecture(config: Mapping[str, Any]) -> Architecture:
+    return Architecture(config["model_family"], config["model_size"], config["num_classes"], config["variant"])
+
+
+def _defaults(config: Config) -> Dict[str, Any]:
+    facts = DATASETS[config["dataset"]]
+    family = config["model_family"] or facts.family
+    return {
+        "model_family": family,
+        "image_size": facts.image_size or 32,
+        "image_channels": facts.channels,
+        "flip": facts.flip,
+        "crop_padding": facts.crop_padding,
+        "base_learning_rate_exponent": -8 if config["optimiser"] == "SGD" else -11,
+        **_FAMILY_DEFAULTS[family],
+    }
+
+
+def _norm(config: Config) -> Dict[str, bool]:
+    batch, group = config["batch_norm"], config["group_norm"]
+    if batch is not None and batch == group:
+        raise UserError(f"batch_norm and group_norm are both {str(batch).lower()}. Exactly one must be true.")
+    if batch is None:
+        batch = config["model_family"] == "cifar" if group is None else not group
+    return {"batch_norm": batch, "group_norm": not batch}
+
+
+def _classes(config: Config) -> Dict[str, Any]:
+    names, count = config["class_names"], config["num_classes"]
+    if config["dataset"] == "folder" and not names and (count is None or config["data_dir"]):
+        names = folders.class_names(data_dir(config))
+    if not names:
+        return {"num_classes": count or DATASETS[config["dataset"]].classes}
+    if len(set(names)) != len(names) or len(names) < 2:
+        raise UserError("class_names must hold two or more names that all differ.")
+    if count not in (None, len(names)):
+        raise UserError(f"num_classes is {count}, but {len(names)} classes have names. Leave num_classes out.")
+    return {"class_names": names, "num_classes": len(names)}
+
+
+def _layout(config: Config) -> Dict[str, Any]:
+    if not config["pipeline"]:
+        return {"pipeline_splits": [], "shards": 1, "device_mapping": [0]}
+    splits, shards = list(config["pipeline_splits"]), config["shards"]
+    devices = config["device_mapping"] or _devices(len(splits), shards, config["pipeline_schedule"])
+    if len(devices) != len(splits) + 1:
+        raise UserError(f"pipeline_splits makes {len(splits) + 1} stages, but device_mapping lists {len(devices)}.")
+    if shards not in (None, len(set(devices))):
+        raise UserError(f"shards is {shards}, but device_mapping uses {len(set(devices))} devices.")
+    return {"pipeline_splits": splits, "shards": len(set(devices)), "device_mapping": devices}
+
+
+def _devices(splits: int, shards: Any, schedule: str) -> List[int]:
+    if shards in (None, splits + 1):
+        return list(range(splits + 1))
+    if shards == 1 and schedule == "Sequential":
+        return [0] * (splits + 1)
+    raise UserError(
+        f"shards is {shards}, which needs {shards - 1} pipeline_splits, but there are {splits}. Change either. To put "
+        "several stages on one device, set device_mapping, or shards=1 with pipeline_schedule=Sequential."
+    )
+
+
+def _check(config: Config) -> None:
+    shape = architecture(config)
+    if config["group_norm"] and shape.stem_width % config["groups"]:
+        raise UserError(f"groups is {config['groups']}, which does not divide the stem's {shape.stem_width} channels.")
+    if config["batch_norm"] and config["replicas"] % config["BN_span"]:
+        raise UserError(f"BN_span is {config['BN_span']}, which does not divide replicas, {config['replicas']}.")
+    if config["image_channels"] not in ((1, 3) if shape.family == "cifar" else (3,)):
+        raise UserError(f"image_channels is {config['image_channels']}; it must be 3, or 1 in the cifar family.")
+    if config["micro_batch_size"] == 1 and (config["mixup_alpha"] > 0 or config["cutmix_lambda"] < 1):
+        raise UserError("mixup and cutmix mix the images of a micro-batch, so micro_batch_size must be at least 2.")
+
+
+def _report_unused(config: Config) -> None:
+    """Names the keys that were set but that another setting leaves without effect."""
+    cifar, optimiser, schedule = config["model_family"] == "cifar", config["optimiser"], config["lr_schedule"]
+    rules = [
+        ("groups group_layout", "batch_norm", config["batch_norm"]),
+        ("BN_decay BN_span", "group_norm", config["group_norm"]),
+        ("normalise_input", "model_family", cifar),
+        ("crop_padding", "model_family", not cifar),
+        ("data_dir", "dataset", config["dataset"] == "digits"),
+        ("momentum", "optimiser", optimiser == "SGD"),
+        ("rmsprop_decay rmsprop_epsilon", "optimiser", optimiser != "RMSprop"),
+        ("lars_eeta lars_epsilon lars_weight_decay", "optimiser", optimiser != "LARS"),
+        ("base_learning_rate_exponent", "abs_learning_rate", config["abs_learning_rate"] is not None),
+        ("learning_rate_schedule learning_rate_decay", "lr_schedule", schedule != "stepped"),
+        ("abs_end_learning_rate poly_lr_decay_power", "lr_schedule", schedule != "polynomial_decay_lr"),
+        ("lr_drops lr_decay_rate", "lr_schedule", schedule != "exponential"),
+    ]
+    for names, cause, applies in rules:
+        unused = [name for name in names.split() if applies and name in config.given]
+        if unused:
+            report_once(f"No effect while {cause} is {config[cause]}: {', '.join(unused)}.")

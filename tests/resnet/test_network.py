@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+
+import resnet
+from pipestages.errors import UserError
+from pipestages.tfcompat import tf
+from resnet.architecture import DEPTHS, Architecture
+from resnet.loss import calculate_loss, example_scores
+from resnet.network import ResNet
+from resnet.norms import BatchNorm, GroupNorm
+
+
+@pytest.fixture(autouse=True)
+def graph():
+    with tf.Graph().as_default():
+        yield
+
+
+def evaluate(tensors):
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        return session.run(tensors)
+
+
+def build(size=32, **opts):
+    x = tf.zeros([2, size, size, 3])
+    for stage in resnet.staged_model(opts, is_training=False):
+        x = stage(x)
+    return {variable.op.name: variable for variable in tf.global_variables()}
+
+
+@pytest.mark.parametrize(
+    "opts, published",
+    [
+        ({"dataset": "cifar-10", "model_size": 20}, 269_722),
+        ({"dataset": "imagenet", "model_size": 18, "variant": "torchvision"}, 11_689_512),
+        ({"dataset": "imagenet", "model_size": 18}, 11_689_512 + 64 * 64 + 2 * 64),
+        ({"dataset": "imagenet", "model_size": 50, "batch_norm": True}, 25_557_032),
+    ],
+)
+def test_parameter_counts_are_the_published_ones(opts, published):
+    variables = build(**opts)
+    assert sum(v.shape.num_elements() for name, v in variables.items() if "moving" not in name) == published
+
+
+@pytest.mark.parametrize("family", DEPTHS)
+def test_every_depth_counts_its_layers(family):
+    for depth in DEPTHS[family]:
+        assert 2 + sum(3 if unit.bottleneck else 2 for unit in Architecture(family, depth, 10).units()) == depth
+
+
+def test_layers_and_variables_have_graphcore_s_names():
+    layers = list(ResNet(Architecture("cifar", 8, 10), BatchNorm(True)).named_layers())
+    assert layers[:3] == ["stage0", "stage1/unit1", "stage1/unit1/relu"] and layers[-2:] == ["reduce_mean", "fc1"]
+    names = ["stage0/conv0/weight", "stage1/unit1/conv1sc/weight", "stage1/unit1/gnsc/GroupNorm/gamma", "fc1/bias"]
+    assert {f"all/{name}" for name in names} <= set(build(dataset="imagenet", model_size=10))
+
+
+def test_only_bottleneck_units_without_a_projection_start_as_the_identity():
+    variables = build(dataset="imagenet", model_size=26, batch_norm=True)
+    gammas = {name: variable for name, variable in variables.items() if name.endswith("gamma")}
+    with tf.Session() as session:
+        session.run(tf.variables_initializer(list(gammas.values())))
+        zero = {name for name, value in session.run(gammas).items() if not value.any()}
+    assert zero == {f"all/stage{level}/unit2/bn3/batch_norm/gamma" for level in range(1, 5)}
+
+
+def test_initial_weights_follow_the_seed_and_not_the_cuts():
+    def weights(**opts):
+        with tf.Graph().as_default():
+            return evaluate(build(8, dataset="digits", model_size=11, **opts))
+
+    whole = weights()
+    np.testing.assert_equal(weights(pipeline_splits=["stage1/unit1/relu", "fc1"]), whole)
+    assert not np.array_equal(weights(seed=1)["all/fc1/weight"], whole["all/fc1/weight"])
+
+
+def test_a_wrong_split_lists_the_right_ones():
+    with pytest.raises(UserError, match="stage3/unit1/relu, reduce_mean, fc1"):
+        build(dataset="digits", model_size=8, pipeline_splits=["stage4/unit1"])
+
+
+@pytest.mark.parametrize("interleaved, groups", [(False, [[0, 1, 2], [3, 4, 5]]), (True, [[0, 2, 4], [1, 3, 5]])])
+def test_group_norm(interleaved, groups):
+    x = np.random.RandomState(0).randn(2, 3, 4, 6).astype(np.float32) + np.arange(6, dtype=np.float32)
+    result = evaluate(GroupNorm(2, interleaved)(tf.constant(x), "unit", "1"))
+    for channels in groups:
+        part = x[..., channels]
+        centred = part - part.mean(axis=(1, 2, 3), keepdims=True)
+        expected = centred / np.sqrt(part.var(axis=(1, 2, 3), keepdims=True) + 1.53e-5)
+        np.testing.assert_allclose(result[..., channels], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("label", [np.array([1], np.int32), np.array([[0, 1, 0]], np.float32)], ids=["class", "mixed"])
+@pytest.mark.parametrize(
+    "opts, weights",
+    [
+        ({}, [0, 1, 0]),
+        ({"label_smoothing": 0.3}, [0.15, 0.7, 0.15]),
+        ({"label_smoothing": 0.3, "smooth_over": "all"}, [0.1, 0.8, 0.1]),
+    ],
+)
+def test_label_smoothing(label, opts, weights):
+    logarithms = np.log(np.array([[0.2, 0.7, 0.1]], np.float32))
+    expected = -logarithms[0] @ weights
+    results = evaluate(calculate_loss(tf.constant(logarithms), tf.constant(label), opts))
+    np.testing.assert_allclose(results, [expected, expected, 1], rtol=1e-5)
+
+
+def test_top_five_counts_the_fifth_but_neither_the_sixth_nor_a_tie():
+    logits = tf.constant([list(range(12))] * 3 + [[0] * 12], tf.float32)
+    scores = evaluate(example_scores(logits, tf.constant([11, 7, 6, 3])))
+    assert scores["accuracy"].tolist() == [1, 0, 0, 0]
+    assert scores["top5_accuracy"].tolist() == [1, 1, 0, 0]

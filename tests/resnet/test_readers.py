@@ -1,0 +1,161 @@
+import gzip
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from pipestages.errors import UserError
+from resnet.data import cifar, folders, idx, records
+from resnet.data.digits import load_digits
+from resnet.data.pictures import as_picture, decode
+from tests.resnet.helpers import encoded, idx_bytes, noise, write_idx, write_image, write_records
+
+
+def everything(source):
+    return source.read(np.arange(len(source)))
+
+
+def test_the_held_out_digits_are_a_balanced_fifth_that_training_never_sees():
+    (train, _), (test, labels) = load_digits("train"), load_digits("test")
+    assert (train.shape, test.shape) == ((1437, 8, 8, 1), (360, 8, 8, 1))
+    assert set(np.bincount(labels)) <= {34, 35, 36, 37}
+    assert not {image.tobytes() for image in train} & {image.tobytes() for image in test}
+
+
+@pytest.mark.parametrize(
+    "pack, name",
+    [(gzip.compress, "train-{}-idx{}-ubyte.gz"), (bytes, "train-{}-idx{}-ubyte.gz"), (bytes, "train-{}.idx{}-ubyte")],
+)
+def test_idx_files_are_read_whatever_their_packing(tmp_path, pack, name):
+    write_idx(tmp_path, noise(3, 5, 4), [2, 0, 9], pack, name)
+    images, labels = everything(idx.open_idx(tmp_path, True, 10))
+    np.testing.assert_array_equal(images[..., 0], noise(3, 5, 4))
+    assert labels.tolist() == [2, 0, 9]
+
+
+@pytest.mark.parametrize(
+    "labels, pack, message",
+    [
+        ([0, 1], bytes, "2 labels for 3 images"),
+        ([0, 10, 1], bytes, "example 2 has the label 10"),
+        ([0, 1, 2], lambda data: data[:-1], "declares 60 bytes of data but holds 59"),
+        ([0, 1, 2], lambda data: gzip.compress(data)[:-9], "Cannot read .*train-images"),
+        ([0, 1, 2], lambda data: b"<html>" + data, "not an IDX file"),
+    ],
+)
+def test_damaged_idx_files_are_refused(tmp_path, labels, pack, message):
+    write_idx(tmp_path, noise(3, 5, 4), labels, pack)
+    with pytest.raises(UserError, match=message):
+        idx.open_idx(tmp_path, True, 10)
+
+
+@given(place=st.integers(0, 15), byte=st.integers(1, 255))
+def test_any_changed_byte_of_an_idx_header_is_noticed(tmp_path_factory, place, byte):
+    data = bytearray(idx_bytes(noise(3, 5, 4)))
+    data[place] ^= byte
+    path = tmp_path_factory.getbasetemp() / "changed"
+    path.write_bytes(data)
+    with pytest.raises(UserError):
+        idx.read_idx(path, 3)
+
+
+def test_cifar10_reads_five_files_of_colour_planes(tmp_path):
+    folder = tmp_path / "cifar-10-batches-bin"
+    folder.mkdir()
+    images = noise(5, 32, 32, 3)
+    for number, image in enumerate(images, 1):
+        planes = b"".join(image[..., colour].tobytes() for colour in range(3))
+        (folder / f"data_batch_{number}.bin").write_bytes(bytes([number]) + planes)
+    read, labels = everything(cifar.open_cifar10(tmp_path, True, 10))
+    np.testing.assert_array_equal(read, images)
+    assert labels.tolist() == [1, 2, 3, 4, 5]
+    (folder / "data_batch_4.bin").unlink()
+    with pytest.raises(UserError, match="data_batch_4.bin"):
+        cifar.open_cifar10(tmp_path, True, 10)
+
+
+def test_cifar100_uses_the_fine_label(tmp_path):
+    (tmp_path / "test.bin").write_bytes(bytes([3, 77]) + bytes(3072))
+    assert everything(cifar.open_cifar100(tmp_path, False, 100))[1].tolist() == [77]
+    (tmp_path / "test.bin").write_bytes(bytes(3073))
+    with pytest.raises(UserError, match="3074-byte records"):
+        cifar.open_cifar100(tmp_path, False, 100)
+
+
+def test_records_are_read_in_any_order_with_labels_from_zero(tmp_path):
+    images = [noise(6 + index, 9, 3, seed=index) for index in range(4)]
+    examples = list(zip(map(encoded, images), [1, 1000, 7, 8]))
+    for shard, part in enumerate([examples[:3], [], examples[3:]]):
+        write_records(tmp_path / f"train-0000{shard}-of-00003", part)
+    pictures, labels = records.open_records(tmp_path, True, 1000).read(np.array([3, 0, 1]))
+    assert labels.tolist() == [7, 0, 999]
+    for picture, index in zip(pictures, [3, 0, 1]):
+        np.testing.assert_array_equal(picture, images[index])
+
+
+@pytest.mark.parametrize(
+    "image, label, cut, message",
+    [
+        (encoded(noise(4, 4, 3)), 0, None, "record 2 has the label 0"),
+        (b"words", 1, None, "record 2 is not an image"),
+        (encoded(noise(40, 40, 3), "JPEG")[:-200], 1, None, "Cannot read .*record 2"),
+        (b"words", 1, -3, "record 2: the file is cut short"),
+    ],
+    ids=["label", "no image", "half an image", "half a record"],
+)
+def test_a_damaged_record_is_named(tmp_path, image, label, cut, message):
+    path = tmp_path / "validation-00000-of-00001"
+    write_records(path, [(encoded(noise(4, 4, 3)), 1), (image, label)])
+    path.write_bytes(path.read_bytes()[:cut])
+    with pytest.raises(UserError, match=message):
+        everything(records.open_records(tmp_path, False, 1000))
+
+
+def test_missing_record_files_are_reported(tmp_path, caplog):
+    write_records(tmp_path / "train-00000-of-01024", [(b"", 1)])
+    records.open_records(tmp_path, True, 1000)
+    assert "1 of the 1024" in caplog.text
+
+
+def test_folders_skip_clutter_and_label_evaluation_images_by_the_training_classes(tmp_path):
+    clutter = ["train/cat/._a.png", "train/cat/notes.txt", "train/.cache/a.png", "train/__MACOSX/a.png"]
+    for name in ["train/cat/a.PNG", "train/dog/a.png", "train/dog/more/b.png", "Val/dog/c.png", *clutter]:
+        write_image(tmp_path / name, noise(4, 4, 3))
+    names = folders.class_names(tmp_path)
+    assert names == ["cat", "dog"]
+    assert everything(folders.open_folders(tmp_path, True, names))[1].tolist() == [0, 1, 1]
+    assert everything(folders.open_folders(tmp_path, False, names))[1].tolist() == [1]
+    write_image(tmp_path / "Val/dogs/c.png", noise(4, 4, 3))
+    with pytest.raises(UserError, match="Did you mean 'dog'"):
+        folders.open_folders(tmp_path, False, names)
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    for name in ["bus/a.png", "train/a.png"]:
+        write_image(tmp_path / name, noise(4, 4, 3))
+    assert folders.class_names(tmp_path) == ["bus", "train"]
+    assert folders.open_folders(tmp_path, False, ["bus", "train"]) is None
+
+
+def test_files_to_label_may_be_files_folders_or_patterns(tmp_path):
+    paths = [tmp_path / name for name in ("[1].png", "a/x.png", "b/y.png")]
+    for path in paths:
+        write_image(path, noise(4, 4))
+    found = folders.open_files([str(paths[0]), str(tmp_path / "a"), str(tmp_path / "b" / "*")])
+    assert found.paths == list(map(str, paths))
+    with pytest.raises(UserError, match="absent.png"):
+        folders.open_files([str(tmp_path / "absent.png")])
+
+
+def test_images_are_decoded_as_a_viewer_shows_them():
+    def shown(data):
+        return np.asarray(as_picture(decode(io.BytesIO(data), "it"), 1))
+
+    assert shown(encoded(np.full((2, 2), 0x8000, np.uint16))).max() == 0x80
+    assert shown(encoded(np.zeros((2, 2, 4), np.uint8))).min() == 255
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    assert shown(encoded(noise(8, 16, 3), "JPEG", exif=turned.tobytes())).shape == (16, 8)
