@@ -36,4 +36,4 @@ class ClipByGlobalNorm(OptimizerWrapper):
         norm = factor * tf.sqrt(squared_norm)
         factor = factor * (self._max_norm / tf.maximum(norm, self._max_norm))
         clipped = map_gradients(lambda gradient, _: times(gradient, factor), pairs)
-        return super().apply_gradients(suited_to(self._opt, clipped), *args, **kwargs)
+        return super().apply_gradients(suited_to(self.opt, clipped), *args, **kwargs)

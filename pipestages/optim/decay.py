@@ -23,7 +23,7 @@ class WeightDecay(OptimizerWrapper):
 
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> tf.Operation:
         pairs = map_gradients(self._decayed, widened(grads_and_vars))
-        return super().apply_gradients(suited_to(self._opt, pairs), *args, **kwargs)
+        return super().apply_gradients(suited_to(self.opt, pairs), *args, **kwargs)
 
     def _decayed(self, gradient: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
         if not self._rate or name_matches(variable, self._exclude):

@@ -84,9 +84,9 @@ class LossScaleOptimizer(OptimizerWrapper):
             return times(gradient, self._gradient_scale if name_matches(variable, self._unscaled) else factor)
 
         def update() -> tf.Operation:
-            if isinstance(self._opt, ClipByGlobalNorm) and self._opt.fused and not self._unscaled:
-                return self._opt.apply_measured(pairs, tf.add_n(gradients_of(squares)), factor, *args, **kwargs)
-            return self._opt.apply_gradients(suited_to(self._opt, map_gradients(unscale, pairs)), *args, **kwargs)
+            if isinstance(self.opt, ClipByGlobalNorm) and self.opt.fused and not self._unscaled:
+                return self.opt.apply_measured(pairs, tf.add_n(gradients_of(squares)), factor, *args, **kwargs)
+            return self.opt.apply_gradients(suited_to(self.opt, map_gradients(unscale, pairs)), *args, **kwargs)
 
         return self._scale.guard(update, squares)
 
@@ -180,4 +180,4 @@ def _require_linear(optimizer: Any, lr_scale: float) -> None:
                 f"lr_scale is {lr_scale:g}, but with {type(optimizer).__name__} a loss scale does not cancel through "
                 "the learning rate. Set lr_scale to 1, and it is taken off the gradients."
             )
-        optimizer = getattr(optimizer, "_opt", None)
+        optimizer = getattr(optimizer, "opt", None)
