@@ -1,19 +1,20 @@
 """Enums that users may also name with a string."""
 
-from typing import Any, Type, TypeVar
+import enum
+from typing import Type, TypeVar
 
 from pipestages.errors import UserError, suggest
 
 _Member = TypeVar("_Member", bound="Choice")
 
 
-class Choice:
-    """Mixin for an enum: parsing by name, and the same `str()` on every Python."""
+class Choice(enum.Enum):
+    """An enum that is parsed by name, and has the same `str()` on every Python."""
 
     @classmethod
     def parse(cls: Type[_Member], value: object) -> _Member:
         """The member that `value` is or names, in any letter case. A like-named member of another enum names it too."""
-        members: Any = cls.__members__  # type: ignore[attr-defined]
+        members = cls.__members__
         wanted = str(getattr(value, "name", value)).strip().lower()
         for name, member in members.items():
             if name.lower() == wanted:
@@ -25,8 +26,8 @@ class Choice:
         return f"{value!r} is not in the {cls.__name__} enumeration."
 
     def __str__(self) -> str:
-        # Programs take the text after the last dot; from Python 3.11 an IntEnum would print as a bare number.
-        return f"{type(self).__name__}.{self.name}"  # type: ignore[attr-defined]
+        # Programs take the text after the last dot; from Python 3.11 an integer enum may print as a bare number.
+        return f"{type(self).__name__}.{self.name}"
 
     def __format__(self, specification: str) -> str:
         return format(str(self), specification)

@@ -1,13 +1,12 @@
 """The enums and small records that `pipeline()` and the queues take."""
 
-import enum
 from typing import Any, Dict, Optional, Tuple
 
 from pipestages.choice import Choice
 from pipestages.tfcompat import is_tensor, tf
 
 
-class RecomputationMode(Choice, enum.IntEnum):
+class RecomputationMode(int, Choice):
     """How a stage's forward pass is redone. It never changes results."""
 
     Auto = 0
@@ -15,7 +14,7 @@ class RecomputationMode(Choice, enum.IntEnum):
     RecomputeAndBackpropagateInterleaved = 2
 
 
-class ReductionMethod(Choice, enum.Enum):
+class ReductionMethod(Choice):
     """How the gradients of one step's micro-batches are combined."""
 
     SUM = 0
@@ -27,7 +26,7 @@ class ReductionMethod(Choice, enum.Enum):
         return f"Cannot parse {value} as one of GradientAccumulationReductionMethod."
 
 
-class OutfeedMode(Choice, enum.Enum):
+class OutfeedMode(Choice):
     """Whether an outfeed keeps every entry or only the newest."""
 
     ALL = "all"

@@ -7,7 +7,6 @@ from typing import Any, Callable, ContextManager, Dict, Iterator, Optional, Sequ
 import tensorflow
 from tensorflow.core.framework import function_pb2, node_def_pb2
 from tensorflow.python.framework import function as function_module
-from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util
 
 tf: Any = tensorflow.compat.v1
@@ -39,16 +38,14 @@ def op_id(op: tf.Operation) -> int:
     return op._id
 
 
-def last_op_id(graph: tf.Graph) -> int:
-    return graph._last_id
+def at_top_level(graph: tf.Graph) -> bool:
+    """Whether ops made now would be in `graph` itself, outside every function, loop and conditional."""
+    return not (tf.executing_eagerly() or graph.building_function or graph._get_control_flow_context())
 
 
-def is_stateful(op: tf.Operation) -> bool:
-    return op.op_def is not None and op.op_def.is_stateful
-
-
-def op_type_is_stateful(graph: tf.Graph, op_type: str) -> bool:
-    return graph._get_op_def(op_type).is_stateful
+def op_definition(graph: tf.Graph, op_type: str) -> Any:
+    """The `OpDef` of a type of op."""
+    return graph._get_op_def(op_type) if hasattr(graph, "_get_op_def") else graph.op_def_for_type(op_type)
 
 
 def is_ref(tensor: tf.Tensor) -> bool:
@@ -56,8 +53,20 @@ def is_ref(tensor: tf.Tensor) -> bool:
     return tensor.dtype._is_ref_dtype
 
 
+def takes_ref(op: tf.Operation, index: int) -> bool:
+    return op._input_types[index]._is_ref_dtype
+
+
 def in_v1_control_flow(op: tf.Operation) -> bool:
-    return op._get_control_flow_context() is not None
+    return op._get_control_flow_context() is not None or op.type in ("Switch", "Merge", "RefSwitch", "RefMerge", "Exit")
+
+
+def current_device() -> str:
+    """The device that the enclosing scopes would give an op, found without making one."""
+    scratch = tf.Graph()
+    scratch._device_function_stack = tf.get_default_graph()._device_function_stack
+    with scratch.as_default():
+        return tf.no_op().device
 
 
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
@@ -69,12 +78,14 @@ def attribute_scope(graph: tf.Graph, attributes: Dict[str, tf.AttrValue]) -> Con
     return graph._attr_scope(attributes)
 
 
-def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], attributes: Dict[str, tf.AttrValue], name: str) -> Any:
-    """Make an op of the same type as `op` in the default graph."""
+def copy_op(op: tf.Operation, node: NodeDef, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Make an op in the default graph with the outputs of `op`, and the type, name and attributes of `node`."""
     graph = tf.get_default_graph()
     create: Callable[..., tf.Operation] = getattr(graph, "_create_op_internal", graph.create_op)
     dtypes = [output.dtype for output in op.outputs]
-    return create(op.type, list(inputs), dtypes, op._input_types, name=name, attrs=attributes, op_def=op.op_def)
+    input_types = op._input_types if node.op == op.type else None
+    with graph._original_op(op):  # so that a run-time error shows where the user made the op
+        return create(node.op, list(inputs), dtypes, input_types, name=node.name, attrs=dict(node.attr))
 
 
 def function_definition(graph: tf.Graph, name: str) -> Optional[FunctionDef]:
@@ -94,6 +105,5 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, tensorflow.Tensor)
 
 
-def register_gradient(name: str, gradient: Callable[..., Any]) -> None:
-    if name not in ops._gradient_registry.list():
-        tf.RegisterGradient(name)(gradient)
+def set_error_message(error: tf.errors.OpError, message: str) -> None:
+    error._message = message

@@ -14,22 +14,22 @@ class OptimizerWrapper(tf.train.Optimizer):
         if not isinstance(opt, tf.train.Optimizer):
             raise TypeError(f"{type(self).__name__} wraps a tf.compat.v1.train.Optimizer, not {type(opt).__name__}.")
         super().__init__(use_locking=False, name=name or type(self).__name__)
-        self._opt = opt
+        self.opt = opt
 
     def compute_gradients(self, loss: tf.Tensor, *args: Any, **kwargs: Any) -> GradientPairs:
-        return self._opt.compute_gradients(loss, *args, **kwargs)
+        return self.opt.compute_gradients(loss, *args, **kwargs)
 
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> tf.Operation:
-        return self._opt.apply_gradients(grads_and_vars, *args, **kwargs)
+        return self.opt.apply_gradients(grads_and_vars, *args, **kwargs)
 
     def get_slot(self, var: tf.Variable, name: str) -> Optional[tf.Variable]:
-        return self._opt.get_slot(var, name)
+        return self.opt.get_slot(var, name)
 
     def get_slot_names(self) -> List[str]:
-        return self._opt.get_slot_names()
+        return self.opt.get_slot_names()
 
     def get_name(self) -> str:
-        return self._opt.get_name()
+        return self.opt.get_name()
 
     def variables(self) -> List[tf.Variable]:
-        return self._opt.variables()
+        return self.opt.variables()

@@ -11,7 +11,6 @@ Legend: d is the stage's place among the p places of the pipeline, and m is the 
                               d=1        F0  BW0 F1  BW1 F2  BW2
 """
 
-import enum
 import itertools
 from typing import Callable, Dict, List, NamedTuple, Sequence, Tuple
 
@@ -19,7 +18,7 @@ from pipestages.choice import Choice
 from pipestages.schedule.actions import Action, Kind, Schedule
 
 
-class PipelineSchedule(Choice, enum.IntEnum):
+class PipelineSchedule(int, Choice):
     """The order of work within a step. It changes time and memory, never results."""
 
     Grouped = 0

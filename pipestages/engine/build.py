@@ -1,0 +1,65 @@
+"""The engine's compiler from end to end."""
+
+from pipestages import tfcompat
+from pipestages.engine import registry
+from pipestages.engine.dataflow import Dataflow, Rate
+from pipestages.engine.effects import EffectFinder
+from pipestages.engine.lower import Counts, Lowering
+from pipestages.engine.partition import partition
+from pipestages.engine.placement import place
+from pipestages.engine.randomness import Seeder
+from pipestages.engine.recomputation import Recomputer
+from pipestages.engine.rewrites import simplify
+from pipestages.engine.sealing import seal
+from pipestages.engine.tables import action_kinds
+from pipestages.engine.trace import trace_pipeline
+from pipestages.notices import report_once
+from pipestages.spec import PipelineSpec
+from pipestages.tfcompat import tf
+
+
+def build_pipeline(spec: PipelineSpec) -> tf.Operation:
+    graph = tf.get_default_graph()
+    if not tfcompat.at_top_level(graph):
+        raise ValueError(
+            "pipeline() builds a graph op: call it inside `with tf.Graph().as_default():` or with eager execution "
+            "disabled, and outside every tf.function, loop and conditional. To loop, use repeat_count."
+        )
+    placement, finder = place(spec), EffectFinder(graph)
+    trace = trace_pipeline(spec, placement)
+    simplify(trace, finder)
+    flow = Dataflow(trace, finder)
+    seal(flow)
+    _report(spec, flow)
+    with tf.name_scope(spec.name) as scope, tfcompat.control_flow_version(1):
+        counts = _counts(spec)
+        trains = bool(spec.training and spec.training.optimizer_function)
+        program = partition(flow, action_kinds(spec, counts.micro_batches, trains), Recomputer(flow, spec))
+        lowering = Lowering(spec, flow, program, placement, counts, Seeder(flow.ops, finder))
+        with tf.control_dependencies([lowering.run()]):
+            op = tf.no_op(scope)
+    registry.register(registry.BuiltPipeline(op, spec, flow, placement, lowering.step_counter, lowering.lock))
+    return op
+
+
+def _counts(spec: PipelineSpec) -> Counts:
+    count = spec.count
+    if not isinstance(count, int):
+        count = tf.reshape(tf.cast(count, tf.int32), [])
+        with tf.control_dependencies([tf.Assert(count > 0, ["gradient_accumulation_count must be 1 or more:", count])]):
+            count = tf.identity(count)
+    count *= spec.batch_serialization_iterations
+    if spec.training and spec.training.optimizer_stage:  # every micro-batch is a step
+        return Counts(1, count * spec.repeat_count)
+    return Counts(count, spec.repeat_count)
+
+
+def _report(spec: PipelineSpec, flow: Dataflow) -> None:
+    if spec.hints:
+        report_once(f"These options are for IPUs, and have no effect on this back end: {', '.join(spec.hints)}.")
+    for op in flow.ops:
+        if flow.effects(op).unseedable and flow.rates[op] is not Rate.RUN:
+            report_once(
+                f"{flow.effects(op).unseedable} in {flow.place_of(op)} has no stateless form. It keeps its own random "
+                "stream, which a resumed run does not continue."
+            )

@@ -1,0 +1,82 @@
+"""Holds what segments hand to the outfeed or to the update, until the step has got that far."""
+
+from typing import Any, List, Sequence
+
+from pipestages.engine.accumulators import Accumulator, Reduction
+from pipestages.engine.feeds import HOST, Packing
+from pipestages.engine.gradients import Term
+from pipestages.engine.placement import Placement
+from pipestages.engine.position import Position
+from pipestages.engine.storage import Pile
+from pipestages.options import ReductionMethod
+from pipestages.tfcompat import tf
+
+
+class Collector:
+    """Keeps the tensors of all `count` micro-batches of each replica, or with `last_only` those of the last."""
+
+    def __init__(self, like: Sequence[tf.Tensor], count: Any, placement: Placement, last_only: bool = False) -> None:
+        self.packing = Packing(like)
+        self._count, self._placement, self._last_only = count, placement, last_only
+        self._piles = [Pile(self.packing.specs(), HOST) for _ in range(placement.copies)]
+
+    def begin_run(self) -> List[tf.Operation]:
+        return [pile.clear() for pile in self._piles]
+
+    def begin_step(self) -> List[tf.Operation]:
+        return []
+
+    def put(self, tensors: Sequence[tf.Tensor], at: Position) -> tf.Operation:
+        def put() -> tf.Operation:
+            return tf.group(self._piles[at.copy].put(self.packing.pack(tensors)))
+
+        return tf.cond(tf.equal(at.micro_batch, self._count - 1), put, tf.no_op) if self._last_only else put()
+
+    def take(self) -> List[tf.Tensor]:
+        """The packed tensors, each as [micro-batches, replicas, ...]."""
+        entries = 1 if self._last_only else self._count
+        copies = [pile.get_many(entries * self._placement.fold) for pile in self._piles]
+        with tf.device(HOST):
+            return [_by_replica(tensors, entries, self._placement) for tensors in zip(*copies)]
+
+
+class PaddedSumCollector(Collector):
+    """Sums tensors whose shapes are not known in advance."""
+
+    def take(self) -> List[tf.Tensor]:
+        packed = super().take()
+        sums = [tf.reduce_sum(tensor, 0, keepdims=True) for tensor in packed[: self.packing.size]]
+        return sums + [tf.reduce_max(shapes, 0, keepdims=True) for shapes in packed[self.packing.size :]]
+
+
+class SumCollector:
+    """Sums tensors over each replica's micro-batches, in constant memory."""
+
+    def __init__(self, like: Sequence[tf.Tensor], stage: int, placement: Placement) -> None:
+        self._placement = placement
+        self._sums = [Accumulator(tensor, stage, Reduction(ReductionMethod.SUM, 1, placement)) for tensor in like]
+
+    def begin_run(self) -> List[tf.Operation]:
+        return []
+
+    def begin_step(self) -> List[tf.Operation]:
+        return [reset for accumulator in self._sums for reset in accumulator.reset()]
+
+    def put(self, tensors: Sequence[tf.Tensor], at: Position) -> tf.Operation:
+        return tf.group([accumulator.add([Term(tensor)], at) for accumulator, tensor in zip(self._sums, tensors)])
+
+    def take(self) -> List[tf.Tensor]:
+        placement, lanes = self._placement, tf.range(self._placement.fold)
+        taken = []
+        for accumulator in self._sums:
+            copies = [accumulator.total(copy, lanes) for copy in range(placement.copies)]
+            taken.append(_by_replica(copies if placement.fold > 1 else [t[None] for t in copies], 1, placement))
+        return taken
+
+
+def _by_replica(copies: Sequence[tf.Tensor], entries: Any, placement: Placement) -> tf.Tensor:
+    """Interleave the copies' [turns, ...] into [entries, replicas, ...]."""
+    if len(copies) > 1 and not copies[0].shape[1:].is_fully_defined():
+        largest = tf.reduce_max([tf.shape(tensor) for tensor in copies], 0)
+        copies = [tf.pad(t, tf.stack([tf.zeros_like(largest), largest - tf.shape(t)], 1)) for t in copies]
+    return tf.reshape(tf.stack(copies, 1), tf.concat([[entries, placement.replicas], tf.shape(copies[0])[1:]], 0))

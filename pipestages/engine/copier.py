@@ -1,0 +1,94 @@
+"""Copies traced ops to where they really run."""
+
+from typing import Any, Dict, Iterable, List, Optional, Sequence
+
+from pipestages import tfcompat
+from pipestages.engine import marks, randomness
+from pipestages.engine.dataflow import Dataflow, Rate, in_order
+from pipestages.engine.position import Position
+from pipestages.tfcompat import tf
+
+_DROPPED_ATTRIBUTES = ("_class", "_output_shapes", "_gradient_op_type", marks.ATTRIBUTE)
+_PASS_THROUGH = ("Identity", "StopGradient", "PreventGradient")
+
+
+class Copier:
+    """Maps traced tensors to their values at one place in the lowered graph. What it lacks, its parent has."""
+
+    def __init__(
+        self,
+        flow: Dataflow,
+        seeder: randomness.Seeder,
+        step: tf.Tensor,
+        position: Optional[Position] = None,
+        parent: Optional["Copier"] = None,
+    ) -> None:
+        self._flow, self._seeder, self._step, self._position, self._parent = flow, seeder, step, position, parent
+        self._values: Dict[tf.Tensor, tf.Tensor] = {}
+        self.copies: Dict[tf.Operation, tf.Operation] = {}
+
+    def child(self, position: Optional[Position] = None) -> "Copier":
+        return Copier(self._flow, self._seeder, self._step, position, self)
+
+    def bind(self, tensors: Iterable[tf.Tensor], values: Iterable[tf.Tensor]) -> None:
+        for tensor, value in zip(tensors, values):
+            if tensor.dtype != tf.resource:
+                value.set_shape(tensor.shape)
+            self._values[tensor] = value
+
+    def has(self, tensor: tf.Tensor) -> bool:
+        return tensor in self._values
+
+    def value(self, tensor: tf.Tensor) -> tf.Tensor:
+        if tensor not in self._values and self._flow.rates.get(tensor.op) is Rate.CONSTANT:
+            # Constants stay beside their users, where TensorFlow and XLA can fold them.
+            for op in in_order([tensor.op], lambda op: [t.op for t in op.inputs if t not in self._values]):
+                self.copy(op)
+        if tensor in self._values:
+            return self._values[tensor]
+        if self._parent is not None:
+            return self._parent.value(tensor)
+        assert self._flow.rates.get(tensor.op, Rate.RUN) is Rate.RUN, f"{tensor.name} was not handed to its segment"
+        return tensor
+
+    def values(self, tensors: Iterable[tf.Tensor]) -> List[tf.Tensor]:
+        return [self.value(tensor) for tensor in tensors]
+
+    def copy(self, op: tf.Operation, after: Sequence[Any] = (), attributes: Optional[Dict[str, Any]] = None) -> None:
+        inputs = self.values(op.inputs)
+        waits = list(after) + [self.copies[need] for need in self._flow.after.get(op, ()) if need in self.copies]
+        with tf.control_dependencies(waits):
+            outputs = self._shortcut(op, inputs, bool(waits))
+            self.copies[op] = outputs[0].op if outputs else self._copy(op, inputs, attributes or {})
+        self.bind(op.outputs, outputs or self.copies[op].outputs)
+
+    def copy_beside_inputs(self, op: tf.Operation, after: Sequence[Any] = ()) -> None:
+        """Copy an op that no stage owns to its own device, or else to that of its largest input."""
+        largest = max(self.values(op.inputs), key=lambda t: (bool(t.device), t.shape.num_elements() or 0), default=op)
+        with tf.device(op.device or largest.device):
+            self.copy(op, after)
+
+    def _shortcut(self, op: tf.Operation, inputs: List[tf.Tensor], waits: bool) -> List[tf.Tensor]:
+        meaning, number = marks.mark_of(op)
+        if meaning is marks.Meaning.REPLICA:
+            assert self._position is not None
+            return [tf.identity(self._position.replica)]
+        if meaning is marks.Meaning.SUM:  # only those of a value that all replicas have in common get here
+            return [inputs[0] * number]
+        if op.type == "Identity" and tfcompat.is_ref(inputs[0]):
+            return [tf.raw_ops.DeepCopy(x=inputs[0])]  # it would share the buffer that the update changes
+        return inputs if op.type in _PASS_THROUGH and not waits and self._flow.rates[op] is not Rate.UPDATE else []
+
+    def _copy(self, op: tf.Operation, inputs: List[tf.Tensor], attributes: Dict[str, Any]) -> tf.Operation:
+        node = op.node_def
+        for name in set(_DROPPED_ATTRIBUTES) & set(node.attr):
+            del node.attr[name]
+        for name, value in attributes.items():
+            node.attr[name].CopyFrom(value)
+        waits = []
+        if self._flow.effects(op).draws:
+            at = self._position
+            base = randomness.base_seed(self._step, at.micro_batch if at else 0, at.replica if at else 0)
+            waits = self._seeder.seed(op, node, inputs, base)
+        with tf.control_dependencies(waits):
+            return tfcompat.copy_op(op, node, inputs)

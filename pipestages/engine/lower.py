@@ -1,0 +1,124 @@
+"""Step 4: lower the program to loops.
+
+    lock, and clear what a failed run left
+    for each step:
+        read the weights, and compute what depends on them alone; reset the accumulators
+        side by side: one loop that deals out the infeed, and one loop for each device of each copy
+        update, and commit
+
+These are version 1 loops and conditionals, which both TensorFlow 1.15 and 2 run in the same executor as the stages'
+ops, with no function call and no added ordering between them.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Dict, List, Optional
+
+from pipestages.engine.accumulators import Reduction
+from pipestages.engine.copier import Copier
+from pipestages.engine.dataflow import Dataflow, Rate
+from pipestages.engine.device_loop import DeviceLoops
+from pipestages.engine.feeds import HOST
+from pipestages.engine.kernels import Kernels
+from pipestages.engine.placement import Placement
+from pipestages.engine.randomness import Seeder, StepCounter
+from pipestages.engine.replicas import Divergence
+from pipestages.engine.resources import Resources
+from pipestages.engine.segments import Program
+from pipestages.engine.storage import Lock
+from pipestages.engine.tables import Tables
+from pipestages.engine.update import Update
+from pipestages.options import ReductionMethod
+from pipestages.schedule import Schedule
+from pipestages.spec import PipelineSpec
+from pipestages.tfcompat import tf
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Each is an int or an int32 scalar: micro-batches for each replica in a step, and steps in a run."""
+
+    micro_batches: Any
+    steps: Any
+
+
+class Lowering:
+    def __init__(
+        self, spec: PipelineSpec, flow: Dataflow, program: Program, placement: Placement, counts: Counts, seeder: Seeder
+    ) -> None:
+        self._spec, self._flow, self._program, self._placement = spec, flow, program, placement
+        self._counts, self._seeder = counts, seeder
+        self._divergence = Divergence(flow)
+        self._tables = Tables(spec.schedule, program, placement)
+        method = spec.training.reduction_method if spec.training else ReductionMethod.SUM
+        reduction = Reduction(method, counts.micro_batches, placement, self._divergence.pooled)
+        prefetch = spec.infeed.native.prefetch_depth if spec.infeed else 0
+        self._resources = Resources(flow, program, reduction, self._slack(), prefetch)
+        self._loops = DeviceLoops(flow, program, self._resources, Kernels(flow, spec.jit))
+        self.step_counter, self.lock = StepCounter(HOST), Lock(HOST)
+
+    def _slack(self) -> Optional[int]:
+        """In the built-in schedules a stage is at most one micro-batch per stage ahead of a later one."""
+        if self._tables.trains or isinstance(self._spec.schedule, Schedule):
+            return None
+        return (len(self._placement.stage_devices) + 1) * self._tables.turns
+
+    def run(self) -> tf.Operation:
+        rows = self._tables.rows(self._counts.micro_batches)
+        # Snapshots come before any update. Runs from two threads would share the channels.
+        with tf.control_dependencies([*self._flow.trace.inputs, *self._flow.preconditions]):
+            key = self.lock.acquire()
+        with tf.control_dependencies([key]):
+            cleared = self._resources.begin_run()
+            first = self.step_counter.read()
+        with tf.control_dependencies(cleared):
+            first = tf.identity(first)
+        end = first + tf.cast(self._counts.steps, tf.int64)
+        last = tf.while_loop(
+            lambda step: step < end,
+            lambda step: self._step(step, rows),
+            [first],
+            parallel_iterations=1,
+            back_prop=False,
+            name="step",
+        )
+        with tf.control_dependencies([last]):
+            return self.lock.release(key)
+
+    def _step(self, step: tf.Tensor, rows: Dict[int, tf.Tensor]) -> tf.Tensor:
+        flow, shared = self._flow, Copier(self._flow, self._seeder, step)
+        with tf.control_dependencies([step]):  # or the reads would not wait for the last step's update
+            for op in flow.at(Rate.STEP):
+                shared.copy_beside_inputs(op)
+            ready = tf.group(self._resources.begin_step())
+            ends = self._feed()
+        ends += [shared.copies[op] for op in flow.at(Rate.STEP) if flow.effects(op).reads]
+        with tf.control_dependencies([step, ready]):
+            for copy in range(self._placement.copies):
+                ends += [
+                    self._loops.run(slots, rows[device], copy, shared) for device, slots in self._tables.slots.items()
+                ]
+        with tf.control_dependencies([tf.group(ends)]), tf.name_scope("update"):
+            done = Update(flow, self._program, self._resources, self._divergence, shared).run()
+        with tf.control_dependencies(done + ends):
+            counted = self.step_counter.write(step + 1)
+        with tf.control_dependencies([counted]):
+            return step + 1
+
+    def _feed(self) -> List[tf.Tensor]:
+        """Deal one step's elements to the copies in turn. At the end of the data this fails, and so cancels the step."""
+
+        def deal(turn: tf.Tensor) -> tf.Tensor:
+            dealt: Any = turn
+            for feed in self._resources.feeds:
+                with tf.control_dependencies([dealt]):
+                    dealt = feed.put(self._spec.infeed.native.next_element())
+            with tf.control_dependencies([dealt]):
+                return turn + 1
+
+        if not self._resources.feeds:
+            return []
+        with tf.device(HOST):
+            turns = self._counts.micro_batches * self._placement.fold
+            return [
+                tf.while_loop(lambda turn: turn < turns, deal, [0], parallel_iterations=1, back_prop=False, name="feed")
+            ]

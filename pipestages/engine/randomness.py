@@ -1,0 +1,136 @@
+"""Makes each draw a function of the seed, the step, the micro-batch, the replica and the op, and of nothing else.
+
+Random ops become their stateless forms, seeded with
+    [hash(seed, number of the op) + step,  micro-batch * 2^36 + replica * 2^24 + earlier draws of the op in its loop]
+so that schedules, cuts and recomputation cannot change a dropout mask.
+"""
+
+import hashlib
+import random
+from typing import Any, Dict, List, Sequence, Tuple
+
+from pipestages import tfcompat
+from pipestages.engine.effects import LOOPS, STATELESS_FORMS, EffectFinder, called_functions
+from pipestages.engine.storage import Scratch, unique_name
+from pipestages.tfcompat import FunctionDef, NodeDef, tf
+
+_INT64 = tf.AttrValue(type=tf.int64.as_datatype_enum)
+
+
+class StepCounter:
+    """Counts a pipeline's steps in this session. It initialises itself, so users never meet it."""
+
+    def __init__(self, device: str) -> None:
+        self._variable = Scratch("step", tf.int64, [], device)
+        self._value = tf.placeholder(tf.int64, [], "step")
+        self._setter = self._variable.assign(self._value)
+
+    def read(self) -> tf.Tensor:
+        with tf.device(self._variable.device):
+            is_set = tf.raw_ops.VarIsInitializedOp(resource=self._variable.handle)
+            return tf.cond(is_set, self._variable.read, lambda: tf.constant(0, tf.int64))
+
+    def write(self, step: tf.Tensor) -> tf.Operation:
+        return self._variable.assign(step)
+
+    def set(self, session: tf.Session, step: int) -> None:
+        session.run(self._setter, {self._value: step})
+
+
+def base_seed(step: tf.Tensor, micro_batch: Any, replica: Any) -> tf.Tensor:
+    return tf.stack([step, tf.cast(micro_batch, tf.int64) * 2**36 + tf.cast(replica, tf.int64) * 2**24])
+
+
+def chosen_seeds(op: tf.Operation) -> Tuple[int, int]:
+    """The graph's seed and the op's, with 1 for an op seed that TensorFlow made up from the size of the graph."""
+    seed, seed2 = op.get_attr("seed"), op.get_attr("seed2")
+    is_made_up = op.graph.seed is not None and 0 < tfcompat.op_id(op) - seed2 <= 2
+    return (seed, 1 if is_made_up else seed2)
+
+
+class Seeder:
+    def __init__(self, ops: Sequence[tf.Operation], finder: EffectFinder) -> None:
+        drawing = sorted((op for op in ops if finder.of(op).draws), key=tfcompat.op_id)
+        self._numbers = {op: number for number, op in enumerate(drawing)}
+        self._finder = finder
+        self._unseeded = random.SystemRandom().getrandbits(64)
+
+    def seed(self, op: tf.Operation, node: NodeDef, inputs: List[tf.Tensor], base: tf.Tensor) -> List[tf.Operation]:
+        """Change `node` and `inputs`, which are to copy `op`. Return the ops that the copy has to wait for."""
+        if op.type in STATELESS_FORMS:
+            offset = self._offset(chosen_seeds(op), self._numbers[op])
+            inputs.insert(_make_stateless(node), base + offset)
+            return []
+        # Threading a seed through nested functions would change all their signatures. Instead each random op in them
+        # finds its own variable by name, which is set here.
+        variables: List[Tuple[Scratch, Tuple[int, int]]] = []
+        self._seed_calls(node, base.device, variables)
+        return [
+            variable.assign(base + self._offset(seeds, self._numbers[op], index))
+            for index, (variable, seeds) in enumerate(variables)
+        ]
+
+    def _offset(self, seeds: Tuple[int, int], *numbers: int) -> tf.Tensor:
+        text = repr((seeds if any(seeds) else self._unseeded, numbers))
+        return tf.constant([int(hashlib.sha256(text.encode()).hexdigest()[:15], 16), 0], tf.int64)
+
+    def _seed_calls(self, node: NodeDef, device: str, variables: List[Any]) -> None:
+        """Point `node` at seeded copies of the functions that it calls."""
+        for name in ("_XlaMustCompile", "_XlaCompile"):  # XLA draws other numbers, and cannot find a variable by name
+            if name in node.attr:
+                del node.attr[name]
+        if node.op in LOOPS:
+            node.attr["parallel_iterations"].i = 1  # iterations must take their seeds in order
+        for function in called_functions(node):
+            function.name = self._seeded_function(function.name, device, variables)
+        if tfcompat.function_definition(tf.get_default_graph(), node.op) is not None:
+            node.op = self._seeded_function(node.op, device, variables)
+
+    def _seeded_function(self, name: str, device: str, variables: List[Any]) -> str:
+        graph, definition = tf.get_default_graph(), FunctionDef()
+        definition.CopyFrom(tfcompat.function_definition(graph, name))
+        drawing = [node for node in definition.node_def if self._finder.of_node(node).draws]
+        if not drawing:
+            return name
+        with tf.name_scope(None):
+            definition.signature.name = unique_name(name + "_seeded")
+        if "_XlaMustCompile" in definition.attr:
+            del definition.attr["_XlaMustCompile"]
+        for node in sorted(drawing, key=lambda node: node.name):
+            if node.op in STATELESS_FORMS:
+                variable = Scratch("seed", tf.int64, [2], device)
+                variables.append((variable, (node.attr["seed"].i, node.attr["seed2"].i)))
+                _draw_from_variable(definition, node, variable.shared_name)
+            else:
+                self._seed_calls(node, device, variables)
+        tfcompat.add_function(graph, definition)
+        return definition.signature.name
+
+
+def _make_stateless(node: NodeDef) -> int:
+    """Return where the seed goes among the inputs."""
+    node.op = STATELESS_FORMS[node.op]
+    if "Tout" in node.attr:
+        node.attr["dtype"].type = node.attr["Tout"].type
+    for name in {"seed", "seed2", "Tout"} & set(node.attr):
+        del node.attr[name]
+    node.attr["Tseed"].CopyFrom(_INT64)
+    node.attr["_XlaCompile"].b = False  # XLA's stateless ops draw other numbers
+    return [argument.name for argument in tfcompat.op_definition(tf.get_default_graph(), node.op).input_arg].index(
+        "seed"
+    )
+
+
+def _draw_from_variable(definition: FunctionDef, node: NodeDef, shared_name: str) -> None:
+    def add(suffix: str, op_type: str, inputs: List[str], **attributes: tf.AttrValue) -> str:
+        named: Dict[str, tf.AttrValue] = dict(attributes, dtype=_INT64)
+        return definition.node_def.add(name=f"{node.name}/{suffix}", op=op_type, input=inputs, attr=named).name
+
+    shape, name = tf.AttrValue(shape=tf.TensorShape([2]).as_proto()), tf.AttrValue(s=shared_name.encode())
+    handle = add("variable", "VarHandleOp", [], shape=shape, shared_name=name) + ":resource:0"
+    seed = add("seed", "ReadVariableOp", [handle])
+    one = add("one", "Const", [], value=tf.AttrValue(tensor=tf.make_tensor_proto([0, 1], tf.int64)))
+    advance = add("advance", "AssignAddVariableOp", [handle, one + ":output:0", "^" + seed])
+    inputs = list(node.input)
+    inputs.insert(_make_stateless(node), seed + ":value:0")
+    node.input[:] = inputs + ["^" + advance]

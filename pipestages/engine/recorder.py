@@ -1,0 +1,63 @@
+"""Runs user code against the default graph, and notes which part of the pipeline made each op."""
+
+import contextlib
+import enum
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Tuple
+
+from pipestages import tfcompat
+from pipestages.tfcompat import tf
+
+
+class Phase(enum.Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+class Origin(NamedTuple):
+    """Only forward ops have a stage from the start; the partition finds those of backward ops."""
+
+    phase: Phase
+    stage: int = -1
+
+
+class Recorder:
+    """Ops that no scope of this recorder made are *outer*: they belong to the user's graph, and run where they stand."""
+
+    def __init__(self, graph: tf.Graph) -> None:
+        self.graph = graph
+        self.origins: Dict[tf.Operation, Origin] = {}
+        self._set_up: List[Tuple[int, int]] = []
+
+    @contextlib.contextmanager
+    def scope(self, origin: Origin, title: str = "") -> Iterator[None]:
+        """Attribute the ops made inside to `origin`, and errors to `title`. It adds no name scope: names must not move."""
+        first = len(self.graph.get_operations())
+        try:
+            with tfcompat.control_flow_version(2), tf.variable_creator_scope(self._make_variable):
+                yield
+        except Exception as error:
+            if title:
+                _name_the_place(error, title)
+            raise
+        set_up = {number for start, end in self._set_up for number in range(start, end)}
+        self._set_up = []
+        for number, op in enumerate(self.graph.get_operations()[first:], first):
+            if number not in set_up:
+                self.origins.setdefault(op, origin)
+
+    def _make_variable(self, create: Callable[..., Any], **arguments: Any) -> Any:
+        first = len(self.graph.get_operations())
+        variable = create(**dict(arguments, use_resource=True))
+        self._set_up.append((first, len(self.graph.get_operations())))
+        return variable
+
+
+def _name_the_place(error: Exception, title: str) -> None:
+    """Keep the error's class and traceback, since callers catch and debug by them."""
+    if isinstance(error, tf.errors.OpError):
+        tfcompat.set_error_message(error, f"In {title}: {error.message}")
+    elif len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"In {title}: {error.args[0]}",)
+    else:
+        error.args += (f"in {title}",)

@@ -1,0 +1,75 @@
+"""Everything that a lowered pipeline keeps between segments, made once, outside its loops."""
+
+from typing import Any, Dict, List, Optional, Tuple, Union
+
+from pipestages.engine.accumulators import Accumulator, Reduction
+from pipestages.engine.collectors import Collector, PaddedSumCollector, SumCollector
+from pipestages.engine.dataflow import Dataflow
+from pipestages.engine.exchange import Exchange
+from pipestages.engine.marks import Enqueue
+from pipestages.engine.segments import Key, Program, Share
+from pipestages.engine.state import StageVariable
+from pipestages.engine.storage import Channel, Stash
+from pipestages.options import OutfeedMode, ReductionMethod
+from pipestages.tfcompat import tf
+
+
+class Resources:
+    """
+    Attributes:
+        feeds: for each copy, the channel of its infeed elements.
+        links: for each link, each copy's stash or channel.
+        weight: the sum of `loss_weight`, under a mean reduction.
+        exchanges: by the segment that hands in the inputs.
+    """
+
+    def __init__(
+        self, flow: Dataflow, program: Program, reduction: Reduction, slack: Optional[int], prefetch: int
+    ) -> None:
+        """`slack` bounds the channels, in turns, where no backward pass holds the earlier stages back."""
+        self.placement, self.count = reduction.placement, reduction.count
+        placement, trace, segments = self.placement, flow.trace, program.segments
+        copies = range(placement.copies)
+        self.feeds = [Channel(trace.elements, placement.name(0, copy), prefetch) for copy in copies if trace.elements]
+        self.links: Dict[Tuple[Key, Key], List[Union[Stash, Channel]]] = {}
+        for (source, target), tensors in program.links.items():
+            devices = [placement.name(target.stage, copy) for copy in copies]
+            if placement.stage_devices[source.stage] != placement.stage_devices[target.stage]:
+                self.links[source, target] = [Channel(tensors, device, slack or -1) for device in devices]
+            elif tensors:
+                self.links[source, target] = [Stash(tensors, device) for device in devices]
+        self.accumulators: Dict[Share, Accumulator] = {
+            share: Accumulator(share.gradient.total, share.stage, reduction)
+            for segment in segments.values()
+            for share in segment.shares
+        }
+        self.weight = None
+        if trace.loss_weight is not None and reduction.method is not ReductionMethod.SUM:
+            pooled = Reduction(reduction.method, self.count, placement, pooled=True)
+            self.weight = Accumulator(tf.TensorSpec([], tf.float32), trace.last_stage, pooled)
+        stages = {op: key.stage for key, segment in segments.items() for op in segment.ops}
+        self.state = {handle: StageVariable(handle, stages[ops[0]], placement) for handle, ops in flow.state.items()}
+        self.exchanges = {key: Exchange(s.joins, key.stage, placement) for key, s in segments.items() if s.joins}
+        self.latest = {key: Collector(s.latest, self.count, placement, True) for key, s in segments.items() if s.latest}
+        homes = {enqueue: key for key, segment in segments.items() for enqueue in segment.enqueues}
+        self.outfeeds = {enqueue: self._collector(enqueue, homes.get(enqueue)) for enqueue in trace.notes.enqueues}
+
+    def _collector(self, enqueue: Enqueue, home: Optional[Key]) -> Any:
+        if home is None:  # the update's own
+            return Collector(enqueue.tensors, 1, self.placement)
+        if not enqueue.accumulate:
+            return Collector(enqueue.tensors, self.count, self.placement, enqueue.store.mode is OutfeedMode.LAST)
+        if all(tensor.shape.is_fully_defined() for tensor in enqueue.tensors):
+            return SumCollector(enqueue.tensors, home.stage, self.placement)
+        return PaddedSumCollector(enqueue.tensors, self.count, self.placement)
+
+    def begin_run(self) -> List[tf.Operation]:
+        """Drop whatever a failed run left behind."""
+        queues = self.feeds + [queue for queues in self.links.values() for queue in queues]
+        others = [*self.exchanges.values(), *self.latest.values(), *self.outfeeds.values()]
+        return [queue.clear() for queue in queues] + [op for holder in others for op in holder.begin_run()]
+
+    def begin_step(self) -> List[tf.Operation]:
+        accumulators = list(self.accumulators.values()) + ([self.weight] if self.weight else [])
+        others = [*self.state.values(), *self.outfeeds.values()]
+        return [op for one in accumulators for op in one.reset()] + [op for one in others for op in one.begin_step()]

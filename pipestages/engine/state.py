@@ -1,0 +1,73 @@
+"""Variables that stages write, such as batch-norm averages.
+
+Stages work on stand-ins, and the variable itself changes only when the step has succeeded. That is why a step which
+fails, runs out of data or is skipped leaves it as it was.
+"""
+
+from typing import List, Optional
+
+from pipestages.engine.placement import Placement
+from pipestages.engine.position import Position
+from pipestages.engine.storage import Scratch
+from pipestages.tfcompat import tf
+
+
+class StageVariable:
+    """Each copy has one stand-in. Folded replicas swap their values in and out of it as they take turns."""
+
+    def __init__(self, handle: tf.Tensor, stage: int, placement: Placement) -> None:
+        self.handle, self._placement = handle, placement
+        self._dtype, shape = handle.op.get_attr("dtype"), tf.TensorShape(handle.op.get_attr("shape"))
+        devices = [placement.name(stage, copy) for copy in range(placement.copies)]
+        self.stand_ins = [Scratch("stand_in", self._dtype, shape, device) for device in devices]
+        folded = tf.TensorShape([placement.fold]).concatenate(shape)
+        self._lanes = [Scratch("lanes", self._dtype, folded, device) for device in devices if placement.fold > 1]
+
+    def begin_step(self) -> List[tf.Operation]:
+        with tf.device(self.handle.device):
+            value = tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self._dtype)
+            if not self._lanes:
+                return [stand_in.assign(value) for stand_in in self.stand_ins]
+            folded = tf.broadcast_to(value, tf.concat([[self._placement.fold], tf.shape(value)], 0))
+        return [lanes.assign(folded) for lanes in self._lanes]
+
+    def swap_in(self, at: Position) -> List[tf.Operation]:
+        if not self._lanes:
+            return []
+        value = tf.raw_ops.ResourceGather(resource=self._lanes[at.copy].handle, indices=at.lane, dtype=self._dtype)
+        return [self.stand_ins[at.copy].assign(value)]
+
+    def swap_out(self, at: Position) -> List[tf.Operation]:
+        if not self._lanes:
+            return []
+        value = self.stand_ins[at.copy].read()[None]
+        return [
+            tf.raw_ops.ResourceScatterUpdate(resource=self._lanes[at.copy].handle, indices=[at.lane], updates=value)
+        ]
+
+    def average_replicas(self) -> List[tf.Operation]:
+        """Leave the replicas' mean in the first stand-in, which is the one that the update sees."""
+        if self._placement.replicas == 1:
+            return []
+        with tf.device(self.stand_ins[0].device):
+            copies = [lanes.read() for lanes in self._lanes] or [stand_in.read()[None] for stand_in in self.stand_ins]
+            return [self.stand_ins[0].assign(_mean(tf.concat(copies, 0), self._placement.replicas))]
+
+    def commit(self, skipped: Optional[tf.Tensor]) -> tf.Operation:
+        with tf.device(self.handle.device):
+            value = self.stand_ins[0].read()
+            if skipped is not None:
+                before = tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self._dtype)
+                value = tf.raw_ops.Select(condition=skipped, x=before, y=value)
+            return tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
+
+
+def _mean(values: tf.Tensor, count: int) -> tf.Tensor:
+    """Exact where the replicas agree, as on a counter. Values that have no mean are taken from the first replica."""
+    dtype, first = values.dtype, values[0]
+    if dtype.is_floating or dtype.is_complex:
+        return first + tf.reduce_mean(values - first, 0)
+    if not dtype.is_integer:
+        return first
+    wide = tf.cast(values, tf.int64)
+    return tf.cast(wide[0] + tf.reduce_sum(wide - wide[0], 0) // count, dtype)

@@ -1,0 +1,97 @@
+"""Step 3: turn the schedule into the tables that drive each device's loop.
+
+A device has one slot for each of its segments, in the order in which a micro-batch meets them. An iteration of its loop
+walks the slots once and runs those that its row switches on, so any order of actions is a sequence of rows:
+
+    actions  F0 F1 BW0 F2 BW1 F3 BW2 BW3      slots    F  BW   repeats
+                                              rows     x  .    1
+                                                       x  x    3
+                                                       .  x    1
+"""
+
+import functools
+from typing import Dict, List, Sequence, Tuple, Union
+
+import numpy as np
+
+from pipestages.engine.placement import Placement
+from pipestages.engine.segments import Key, Program
+from pipestages.schedule import Action, Kind, PipelineSchedule, Schedule, ScheduleError, build_schedule, validate
+from pipestages.spec import PipelineSpec
+from pipestages.tfcompat import tf
+
+AnySchedule = Union[PipelineSchedule, Schedule]
+
+
+def action_kinds(spec: PipelineSpec, count: Union[int, tf.Tensor], trains: bool) -> Tuple[Kind, ...]:
+    """The kinds of segment that the schedule calls for. A user's own schedule is checked against the pipeline here."""
+    schedule = spec.schedule
+    if isinstance(schedule, Schedule):
+        validate(schedule)
+        found = (schedule.count, [device for _, device in sorted(schedule.stage_devices.items())], schedule.trains)
+        wanted = (count if isinstance(count, int) else "a tensor of", spec.flat_device_mapping, trains)
+        if found != wanted:
+            text = "{} micro-batches, stages on devices {}, and training={}"
+            raise ScheduleError(f"The schedule is for {text.format(*found)}; the pipeline has {text.format(*wanted)}.")
+        if any(action.kind is Kind.W for action in schedule.actions()):
+            return (Kind.F, Kind.B, Kind.W)
+    return (Kind.F, Kind.BW) if trains else (Kind.F,)
+
+
+class Tables:
+    """
+    Attributes:
+        slots: for each logical device, its segments.
+        turns: how many times in a row an action runs. Folded replicas are just more micro-batches, unless they have to
+            meet within each one, or the schedule is written for one replica.
+    """
+
+    def __init__(self, schedule: AnySchedule, program: Program, placement: Placement) -> None:
+        self._schedule, self._placement = schedule, placement
+        self.slots: Dict[int, List[Key]] = {}
+        for key in program.segments:
+            self.slots.setdefault(placement.stage_devices[key.stage], []).append(key)
+        self.turns = placement.fold if program.joins_replicas or isinstance(schedule, Schedule) else 1
+        self.trains = any(key.kind is not Kind.F for key in program.segments)
+
+    def rows(self, count: Union[int, tf.Tensor]) -> Dict[int, tf.Tensor]:
+        """For each logical device, a boolean matrix of iterations by slots."""
+        if isinstance(count, int):
+            arrays: Sequence[tf.Tensor] = self._encode(count)
+        else:
+            encode = functools.lru_cache(maxsize=16)(self._encode)
+            arrays = tf.py_func(
+                lambda n: encode(int(n)), [count], [tf.bool, tf.int32] * len(self.slots), stateful=False
+            )
+        rows = {}
+        for (device, slots), distinct, ends in zip(self.slots.items(), arrays[0::2], arrays[1::2]):
+            distinct, ends = tf.reshape(distinct, [-1, len(slots)]), tf.reshape(ends, [-1])
+            rows[device] = tf.gather(distinct, tf.searchsorted(ends, tf.range(ends[-1]), side="right"))
+        return rows
+
+    def _encode(self, count: int) -> List[np.ndarray]:
+        """Each device's rows, with runs of equal ones as one, and where each run ends: the size is then constant."""
+        schedule = self._schedule
+        if not isinstance(schedule, Schedule):
+            count *= self._placement.fold // self.turns
+            schedule = build_schedule(schedule, self._placement.stage_devices, count, self.trains)
+        arrays = []
+        for device, slots in self.slots.items():
+            rows = pack_rows(schedule.devices[device], slots, self.turns)
+            ends = np.flatnonzero(np.append((rows[1:] != rows[:-1]).any(axis=1), True))
+            arrays += [rows[ends], (ends + 1).astype(np.int32)]
+        return arrays
+
+
+def pack_rows(actions: Sequence[Action], slots: Sequence[Key], turns: int) -> np.ndarray:
+    columns: Dict[Tuple[int, Kind], List[int]] = {}
+    for column, key in enumerate(slots):
+        columns.setdefault(key[:2], []).extend([column] * turns)
+    for stage, kind in list(columns):
+        if kind is Kind.W:
+            columns[stage, Kind.BW] = columns[stage, Kind.B] + columns[stage, Kind.W]
+    order = np.array([column for action in actions for column in columns[action[:2]]])
+    row_numbers = np.append(0, np.cumsum(order[1:] <= order[:-1]))
+    rows = np.zeros((row_numbers[-1] + 1, len(slots)), bool)
+    rows[row_numbers, order] = True
+    return rows

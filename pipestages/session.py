@@ -1,0 +1,48 @@
+"""A session that is set up for the pipelines in its graph."""
+
+import os
+from typing import Any, Optional
+
+from pipestages.engine.registry import built_pipelines
+from pipestages.tfcompat import tf
+
+
+class Session(tf.Session):
+    """A `tf.compat.v1.Session` with the devices and thread pools that suit the graph's pipelines.
+
+    Make it after them. What `config` sets is kept. A plain session gives the same results, perhaps more slowly.
+    """
+
+    def __init__(self, target: str = "", graph: Optional[tf.Graph] = None, config: Any = None) -> None:
+        super().__init__(target, graph, session_config(graph or tf.get_default_graph(), config))
+
+    def set_step(self, step: int) -> None:
+        """Make random ops draw as they would after `step` steps. A resumed run needs this; no checkpoint holds it."""
+        for built in built_pipelines(self.graph):
+            built.step_counter.set(self, step)
+
+
+def session_config(graph: tf.Graph, base: Optional[tf.ConfigProto] = None) -> tf.ConfigProto:
+    """`base`, with what it leaves open chosen for the pipelines in `graph`."""
+    config = tf.ConfigProto()
+    if base is not None:
+        config.CopyFrom(base)
+    placements = [built.placement for built in built_pipelines(graph)]
+    if not placements:
+        return config
+    devices = [tf.DeviceSpec.from_string(name) for placement in placements for name in placement.names]
+    cpus = 1 + max((device.device_index or 0 for device in devices if device.device_type == "CPU"), default=0)
+    config.device_count["CPU"] = max(cpus, config.device_count["CPU"])
+    if any(device.device_type not in ("CPU", None) for device in devices):
+        config.allow_soft_placement = True  # some ops have CPU kernels only
+        return config
+    # With a core or less for each device, splitting a kernel over threads only adds hand-overs.
+    cores, loops = _cores(), max(placement.loops for placement in placements)
+    config.intra_op_parallelism_threads = config.intra_op_parallelism_threads or (cores if cores > loops else 1)
+    config.inter_op_parallelism_threads = config.inter_op_parallelism_threads or max(min(cores, loops), 2)
+    config.use_per_session_threads = not config.session_inter_op_thread_pool
+    return config
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
