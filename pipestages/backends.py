@@ -8,14 +8,18 @@ import contextlib
 import importlib
 import os
 import threading
-from typing import Any, Iterator, Optional
+from types import ModuleType
+from typing import Any, Callable, Iterator, Optional
 
-from pipestages.errors import UserError
+from pipestages.errors import UserError, suggest
 
 ENGINE = "engine"
 GRAPHCORE = "graphcore"
 VARIABLE = "PIPESTAGES_BACKEND"
+VENDOR_PACKAGE = "tensorflow.python.ipu"
+STAND_IN = "__pipestages_stand_in__"  # true in a package that only imitates the vendor's
 
+_PREPARATIONS = ("pipestages", "preparations")  # a key that is no string stays out of saved graphs
 _building = threading.local()
 
 
@@ -24,10 +28,17 @@ def choose_backend(requested: Optional[str] = None) -> str:
     requested = requested or getattr(_building, "name", None)
     source, name = ("backend", requested) if requested else (VARIABLE, os.environ.get(VARIABLE, "").strip())
     if not name:
-        return ENGINE
-    if str(name).lower() not in (ENGINE, GRAPHCORE):
-        raise UserError(f"{source} is {name!r}; the choices are {ENGINE!r} and {GRAPHCORE!r}.")
-    return name.lower()
+        package = _vendor_package()
+        return ENGINE if package is None or vars(package).get(STAND_IN) else GRAPHCORE
+    chosen, choices = str(name).lower(), (ENGINE, GRAPHCORE)
+    if chosen not in choices:
+        raise UserError(f"{source} is {name!r}; the choices are {ENGINE!r} and {GRAPHCORE!r}.{suggest(name, choices)}")
+    if chosen == GRAPHCORE and _vendor_package() is None:
+        raise UserError(
+            f"{source} is {name!r}, but this TensorFlow has no {VENDOR_PACKAGE}. Install the TensorFlow 1 wheel of "
+            f"Graphcore's Poplar SDK, or use {ENGINE!r}, which runs on any TensorFlow."
+        )
+    return chosen
 
 
 def load_backend(requested: Optional[str] = None) -> Any:
@@ -43,3 +54,24 @@ def building_on(name: str) -> Iterator[None]:
         yield
     finally:
         _building.name = before
+
+
+def before_sessions(graph: Any, prepare: Callable[[Any], None]) -> None:
+    """Have `prepare(graph)` called whenever a `Session` is opened on `graph`."""
+    if prepare not in graph.get_collection(_PREPARATIONS):
+        graph.add_to_collection(_PREPARATIONS, prepare)
+
+
+def prepare_devices(graph: Any) -> None:
+    for prepare in graph.get_collection(_PREPARATIONS):
+        prepare(graph)
+
+
+def _vendor_package() -> Optional[ModuleType]:
+    try:
+        return importlib.import_module(VENDOR_PACKAGE)
+    except ModuleNotFoundError as error:
+        # A vendor's build that fails to load must say so, and not train on the host instead.
+        if (error.name or "").endswith("python.ipu"):
+            return None
+        raise
