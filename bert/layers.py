@@ -150,7 +150,7 @@ class Layers:
 
 
 def _first_columns(matrix: tf.Tensor, count: Any) -> tf.Tensor:
-    return matrix[:, :count] if tf.is_tensor(count) else matrix
+    return matrix[:, :count] if tf.is_tensor(count) or count != matrix.shape.as_list()[1] else matrix
 
 
 def _first_rows(mask: tf.Tensor) -> tf.Tensor:

@@ -35,9 +35,9 @@ _GRAPHCORE = {
 def resolve(config: Config) -> Config:
     """Fills in every derived value and checks the keys against each other. Needs no data."""
     config = _fill(config, conventions="standard" if "model" in config.given else "graphcore")
-    if config["conventions"] == "graphcore":
-        config = _fill(config, **_GRAPHCORE, lamb_decays_gamma=not config["groupbert"])
-    config = _fill(config, **checkpoint_settings(config))
+    graphcore = config["conventions"] == "graphcore"
+    config = _fill(config, **{**(_GRAPHCORE if graphcore else {}), **checkpoint_settings(config)})
+    config = _fill(config, lamb_decays_gamma=graphcore and not config["groupbert"])
     config = _with_layout(_fill(config, task=_implied_task(config)))
     config = _fill(config, max_grad_norm=_implied_clipping(config), recomputation_mode=_implied_recomputation(config))
     if config["global_batch_size"] is not None:

@@ -20,7 +20,7 @@ _BINDING = (
     "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "type_vocab_size", "groupbert",
     "hidden_act", "gelu_approximate", "layer_norm_eps", "do_lower_case",
 )  # fmt: skip
-_ARCHITECTURE = [field.name for field in dataclasses.fields(BertConfig)]
+_ARCHITECTURE = [field.name for field in dataclasses.fields(BertConfig) if "dropout" not in field.name]
 _PUBLISHED_BERT = {
     "layer_norm_eps": 1e-12,
     "attention_mask_value": -10000.0,
@@ -88,8 +88,6 @@ def _hugging_face_settings(source: str) -> Dict[str, Any]:
     tokenizer = hub.read_json(source, "tokenizer_config.json") or {}
     if tokenizer.get("do_lower_case") is not None:
         settings["do_lower_case"] = tokenizer["do_lower_case"]
-    if config.get("classifier_dropout") is not None:
-        settings["glue_dropout_prob"] = config["classifier_dropout"]
     return settings
 
 
