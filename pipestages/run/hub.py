@@ -41,14 +41,10 @@ def find_file(source: str, name: str) -> Optional[Path]:
     if not is_model(source):
         raise UserError(f"{source} is neither a folder nor a Hugging Face model name such as owner/model.")
     hub = _library("huggingface_hub")
-    errors = importlib.import_module("huggingface_hub.errors")
     try:
         return Path(hub.hf_hub_download(source, name))
     except Exception as error:  # The client lets its HTTP library's own exceptions through.
-        offline = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not offline:
-            return None
-        if offline and hub.try_to_load_from_cache(source, name) is not None:  # The cache remembers absent files too.
+        if _is_absent(error, source, name):
             return None
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
@@ -75,7 +71,7 @@ def read_config(source: str) -> Dict[str, Any]:
     """A model's config.json."""
     config = read_json(source)
     if config is None:
-        raise UserError(f"{source} has no {CONFIG}, so it is not a model in the Hugging Face layout.")
+        raise UserError(f"{source} is neither a folder with a {CONFIG} nor the name of a Hugging Face model.")
     return config
 
 
@@ -96,6 +92,16 @@ def write_model(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, n
         file.write(content)
     with atomic_write(folder / CONFIG, "w") as file:
         json.dump(config, file, indent=2, sort_keys=True)
+
+
+def _is_absent(error: Exception, source: str, name: str) -> bool:
+    """Whether a download failed because the model has no such file, and not for want of a connection."""
+    errors = _library("huggingface_hub.errors")
+    if not isinstance(error, errors.LocalEntryNotFoundError):
+        return isinstance(error, errors.EntryNotFoundError)
+    # The client takes a mirror's bare 404 for a lost connection. Offline, its cache remembers absent files.
+    status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+    return status == 404 or _library("huggingface_hub").try_to_load_from_cache(source, name) is not None
 
 
 def _weight_files(source: str) -> List[Path]:
@@ -124,7 +130,7 @@ def _read_safetensors(path: Path) -> Dict[str, np.ndarray]:
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is truncated or is not a safetensors file: {error}") from error
     tensors = {}
-    for name, entry in entries:
+    for name, entry in sorted(entries, key=lambda pair: pair[0]):
         if entry["dtype"] not in _DTYPES:
             raise UserError(f"{path}: {name} has the type {entry['dtype']}; only {', '.join(_DTYPES)} can be read.")
         values = np.frombuffer(entry["data"], _DTYPES[entry["dtype"]])

@@ -1,5 +1,6 @@
 import json
 import struct
+import types
 
 import numpy as np
 import pytest
@@ -61,9 +62,14 @@ def test_a_failed_download_is_not_an_absent_file(monkeypatch):
     client, errors = pytest.importorskip("huggingface_hub"), pytest.importorskip("huggingface_hub.errors")
 
     def download(source, name):
-        raise errors.EntryNotFoundError("absent") if name == "absent" else errors.LocalEntryNotFoundError("no network")
+        if name == "absent":
+            raise errors.EntryNotFoundError("absent")
+        cause = OSError()
+        cause.response = types.SimpleNamespace(status_code=404 if name == "absent from a mirror" else 503)
+        raise errors.LocalEntryNotFoundError("no network") from cause
 
     monkeypatch.setattr(client, "hf_hub_download", download)
     assert hub.find_file("owner/model", "absent") is None
+    assert hub.find_file("owner/model", "absent from a mirror") is None
     with pytest.raises(UserError, match="could not be fetched: no network"):
         hub.find_file("owner/model", "vocab.txt")
