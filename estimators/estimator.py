@@ -1,0 +1,218 @@
+"""The estimator. It runs its own loops on every TensorFlow, so that `tf.estimator`'s presence changes no result."""
+
+import contextlib
+import inspect
+import os
+from typing import Any, Callable, Dict, Iterator, Mapping, Optional, Sequence
+
+import numpy as np
+
+from estimators import export, modes
+from estimators.hooks import Checkpointer, Reporter, StepCounter, scalars
+from estimators.loop import Loop, log
+from estimators.run_config import RunConfig
+from estimators.spec import IPUPipelineEstimatorSpec, checked_hooks
+from estimators.stock import BaseEstimator, ModeKeys
+from estimators.variables import Variables
+from pipestages.spec import whole_number
+from pipestages.tfcompat import nest, tf
+
+Hooks = Optional[Sequence[tf.train.SessionRunHook]]
+
+
+class IPUPipelineEstimator(BaseEstimator):
+    """Trains, evaluates and exports a pipelined model. Where `tf.estimator` exists, this is one of its estimators.
+
+    A step is one micro-batch on each replica, unless the spec says otherwise.
+
+    Args:
+        model_fn: may take `mode`, `params` and `config`, and returns an `IPUPipelineEstimatorSpec`. The data goes
+            to its first stage.
+        model_dir: for checkpoints and summaries. Training resumes from the newest checkpoint there.
+        warm_start_from: where the weights come from while `model_dir` has no checkpoint: a checkpoint, its folder, a
+            `WarmStartSettings`, or a dict of the keywords of `tf.train.warm_start`.
+
+    Attributes:
+        backend: as for `pipeline()`.
+    """
+
+    backend: Optional[str] = None
+
+    def __init__(
+        self,
+        model_fn: Callable[..., IPUPipelineEstimatorSpec],
+        model_dir: Any = None,
+        config: Optional[RunConfig] = None,
+        params: Optional[Dict[str, Any]] = None,
+        warm_start_from: Any = None,
+    ) -> None:
+        if not isinstance(config, RunConfig):
+            raise ValueError(f"`config` must be provided with type `estimators.RunConfig`, not {type(config)}.")
+        if params is not None and (not isinstance(params, dict) or "input_fn" in params):
+            raise ValueError(f"`params` must be a dict without the reserved key 'input_fn', not {params!r}.")
+        if {"features", "labels"} & set(inspect.signature(model_fn).parameters):
+            raise ValueError(
+                "The `model_fn` must not have `features` or `labels` arguments: the first stage gets them."
+            )
+        self._pipeline_model_fn = model_fn
+        self._warm_start = warm_start_from
+        # tf.estimator's `params` is a deep copy, and its `config` has a session_config of its own making.
+        self._given_params, self._given_config = dict(params or {}), config
+
+        def serving_model_fn(features: Any, mode: str, params: Any) -> Any:
+            """What the export methods that are inherited from `tf.estimator` call."""
+            return tf.estimator.EstimatorSpec(mode, export.plain_predictions(self._spec(mode), features))
+
+        super().__init__(serving_model_fn, model_dir and os.fspath(model_dir), config, params)
+
+    def train(
+        self,
+        input_fn: Callable[..., Any],
+        hooks: Hooks = None,
+        steps: Optional[int] = None,
+        max_steps: Optional[int] = None,
+        saving_listeners: Optional[Sequence[tf.train.CheckpointSaverListener]] = None,
+    ) -> "IPUPipelineEstimator":
+        """Train for `steps` more steps, or until the global step is `max_steps` or more. The dataset starts afresh."""
+        if (steps is None) == (max_steps is None):
+            raise ValueError("Training needs either `steps` or `max_steps`, and not both.")
+        checkpoint = self.latest_checkpoint()
+        if steps is not None:
+            self._check_steps(steps)
+        elif whole_number("max_steps", max_steps, 1) <= (self.get_variable_value("global_step") if checkpoint else 0):
+            log.info("There is nothing to train: the checkpoint has reached max_steps.")
+            return self
+        saves = self.config.save_checkpoints_steps or self.config.save_checkpoints_secs
+        if saving_listeners and not saves:
+            raise ValueError("saving_listeners need checkpoints: set save_checkpoints_steps or save_checkpoints_secs.")
+        with self._graph():
+            dataset, spec = self._dataset(input_fn, ModeKeys.TRAIN), self._spec(ModeKeys.TRAIN)
+            loop = Loop(spec, dataset, self._given_config, self.backend)
+            loss, counter = modes.mean_loss(loop), StepCounter(loop.steps, steps, max_steps)
+            tf.add_to_collection(tf.GraphKeys.LOSSES, loss)  # where hooks look for it
+            every = [counter, Reporter(loss, counter, self.config), *checked_hooks(hooks), *spec.training_hooks]
+            every += [Checkpointer(counter, self.config, saving_listeners or ())] if saves else []
+            modes.train(self._open(loop, checkpoint, every), loop, loss, counter)
+        return self
+
+    def evaluate(
+        self,
+        input_fn: Callable[..., Any],
+        steps: Optional[int] = None,
+        hooks: Hooks = None,
+        checkpoint_path: Optional[str] = None,
+        name: Optional[str] = None,
+    ) -> Dict[str, Any]:
+        """The metrics over `steps` steps, with the checkpoint's `global_step`. They also go to `eval_dir(name)`."""
+        if steps is None:
+            raise ValueError("Evaluation needs `steps`.")
+        self._check_steps(steps)
+        with self._graph():
+            dataset, spec = self._dataset(input_fn, ModeKeys.EVAL), self._spec(ModeKeys.EVAL)
+            loop = Loop(spec, dataset, self._given_config, self.backend)
+            values, update = modes.metric_ops(spec.eval_metrics_fn, loop.outputs)
+            counter, final = StepCounter(loop.steps, steps), tf.train.FinalOpsHook(values)
+            every = [counter, *checked_hooks(hooks), *spec.evaluation_hooks, final]
+            modes.evaluate(self._open(loop, self._trained(checkpoint_path), every), update, counter, steps)
+            metrics = final.final_ops_values
+            numbers = {key: float(value) for key, value in metrics.items() if isinstance(value, np.number)}
+            with tf.summary.FileWriter(self.eval_dir(name)) as writer:
+                writer.add_summary(scalars(numbers), counter.first)
+        return dict(metrics, global_step=counter.first)
+
+    def predict(
+        self,
+        input_fn: Callable[..., Any],
+        predict_keys: Optional[Sequence[str]] = None,
+        hooks: Hooks = None,
+        checkpoint_path: Optional[str] = None,
+        yield_single_examples: bool = True,
+        num_predictions: Optional[int] = None,
+    ) -> Iterator[Any]:
+        """Predictions, in order, until there are `num_predictions` or the data ends.
+
+        Each is for one example, or without `yield_single_examples` for one micro-batch. With replicas each is a level
+        higher: for one micro-batch, or for one on every replica.
+        """
+        with self._graph():
+            dataset, spec = self._dataset(input_fn, ModeKeys.PREDICT), self._spec(ModeKeys.PREDICT)
+            loop = Loop(spec, dataset, self._given_config, self.backend)
+            outputs = modes.predictions(loop.outputs, predict_keys)
+            session = self._open(loop, self._trained(checkpoint_path), [*checked_hooks(hooks), *spec.prediction_hooks])
+        yield from modes.predict(session, loop, outputs, yield_single_examples, num_predictions)
+
+    def export_saved_model(
+        self,
+        export_dir_base: Any,
+        serving_input_receiver_fn: Callable[[], Any],
+        assets_extra: Optional[Mapping[str, str]] = None,
+        as_text: bool = False,
+        checkpoint_path: Optional[str] = None,
+    ) -> bytes:
+        """Write the unpipelined prediction model into a new folder of `export_dir_base`, and return that.
+
+        `serving_input_receiver_fn` returns a placeholder, a dict of them, or a `ServingInputReceiver`.
+        """
+        checkpoint = checkpoint_path or self.latest_checkpoint()
+        if not checkpoint:
+            raise ValueError(f"There is no trained model to export in {self.model_dir}.")
+        with self._graph():
+            receiver = serving_input_receiver_fn()
+            outputs = export.plain_predictions(self._spec(ModeKeys.PREDICT), getattr(receiver, "features", receiver))
+            inputs = getattr(receiver, "receiver_tensors", receiver)
+            base = os.fsdecode(export_dir_base)
+            return export.write_saved_model(base, checkpoint, inputs, outputs, assets_extra, as_text)
+
+    def _assert_members_are_not_overridden(self) -> None:
+        """`tf.estimator` forbids what this class is for."""
+
+    @contextlib.contextmanager
+    def _graph(self) -> Iterator[None]:
+        with tf.Graph().as_default():
+            tf.set_random_seed(self.config.tf_random_seed)
+            tf.get_variable_scope().set_use_resource(True)
+            tf.train.create_global_step()
+            yield
+
+    def _call(self, function: Callable[..., Any], mode: str) -> Any:
+        offered = {"mode": mode, "params": dict(self._given_params), "config": self.config}
+        return function(**{name: offered[name] for name in inspect.signature(function).parameters if name in offered})
+
+    def _spec(self, mode: str) -> IPUPipelineEstimatorSpec:
+        spec = self._call(self._pipeline_model_fn, mode)
+        if not isinstance(spec, IPUPipelineEstimatorSpec):
+            raise TypeError(f"`model_fn` must return `IPUPipelineEstimatorSpec`, not {type(spec).__name__}.")
+        if spec.mode != mode:
+            raise ValueError(f"`model_fn` was called for the mode {mode!r}, but returned a spec for {spec.mode!r}.")
+        return spec
+
+    def _dataset(self, input_fn: Callable[..., Any], mode: str) -> Any:
+        dataset = self._call(input_fn, mode)
+        if not hasattr(dataset, "prefetch"):
+            raise ValueError(f"`input_fn` must return Dataset, not {type(dataset).__name__}.")
+        if isinstance(dataset.element_spec, tuple) and len(dataset.element_spec) != 2:
+            raise ValueError(
+                f"A tuple from `input_fn` must be (features, labels), not {len(dataset.element_spec)} long."
+            )
+        for shape in (tensor.shape for tensor in nest.flatten(dataset.element_spec)):
+            # A run's outputs are stacked, and the zeros that filled up a short batch would pass for results.
+            if mode != ModeKeys.TRAIN and not shape.is_fully_defined():
+                raise ValueError(
+                    f"Output shape {shape} of `input_fn` is not fully defined. Batch with drop_remainder=True, and a "
+                    "size that divides the number of examples."
+                )
+        return dataset
+
+    def _check_steps(self, steps: int) -> None:
+        length = self.config.ipu_run_config.iterations_per_loop
+        if whole_number("steps", steps, 1) % length:
+            raise ValueError(f"steps ({steps}) must be a multiple of iterations_per_loop ({length}).")
+
+    def _trained(self, checkpoint_path: Optional[str]) -> Optional[str]:
+        checkpoint = checkpoint_path or self.latest_checkpoint()
+        if not checkpoint and self._warm_start is None:
+            log.warning("There is no checkpoint in %s, so the weights are untrained.", self.model_dir)
+        return checkpoint
+
+    def _open(self, loop: Loop, checkpoint: Optional[str], hooks: Sequence[Any]) -> Any:
+        return loop.open(Variables(self.config, checkpoint, self._warm_start), hooks)

@@ -1,0 +1,81 @@
+"""The prediction stages as an ordinary SavedModel: no pipeline, no queues, any batch size."""
+
+import inspect
+import os
+import shutil
+import tempfile
+import time
+from typing import Any, Dict, Mapping, Optional
+
+from estimators.modes import predictions
+from estimators.spec import IPUPipelineEstimatorSpec
+from estimators.variables import checkpoint_keys
+from pipestages.run.model import Program
+from pipestages.run.plain import call_stages
+from pipestages.tfcompat import tf
+
+
+def plain_predictions(spec: IPUPipelineEstimatorSpec, features: Any) -> Any:
+    """What the stages, called one after another, predict for `features`."""
+    inputs = spec.pipeline_op_kwargs.get("inputs")
+    inputs = [] if inputs is None else list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
+    first = spec.computational_stages[0]
+    element = _element(inspect.signature(first[0] if isinstance(first, list) else first), inputs, features)
+    outputs = call_stages(Program(spec.computational_stages, inputs=inputs), element)
+    return predictions(outputs if isinstance(outputs, (Mapping, list, tuple)) else [outputs], keys=None)
+
+
+def write_saved_model(
+    base: str, checkpoint: str, inputs: Any, outputs: Any, assets_extra: Optional[Mapping[str, str]], as_text: bool
+) -> bytes:
+    """Save the default graph in a new folder of `base`, named by the time. The folder appears whole or not at all."""
+    signature = tf.saved_model.predict_signature_def(_named(inputs, "input"), _named(outputs, "output"))
+    os.makedirs(base, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="temp-", dir=base) as scratch, tf.Session() as session:
+        folder = os.path.join(scratch, "model")
+        tf.train.Saver(checkpoint_keys()).restore(session, checkpoint)
+        builder = tf.saved_model.Builder(folder)
+        builder.add_meta_graph_and_variables(
+            session,
+            [tf.saved_model.SERVING],
+            {tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY: signature},
+            assets_collection=tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS),
+            main_op=tf.group(tf.local_variables_initializer(), tf.tables_initializer()),
+            clear_devices=True,
+            strip_default_attrs=True,
+        )
+        builder.save(as_text)
+        for name, source in (assets_extra or {}).items():
+            target = os.path.join(folder, "assets.extra", name)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            shutil.copyfile(source, target)
+        version = max([int(time.time())] + [int(name) + 1 for name in os.listdir(base) if name.isdigit()])
+        os.rename(folder, os.path.join(base, str(version)))
+    return os.fsencode(os.path.join(base, str(version)))
+
+
+def _element(signature: inspect.Signature, inputs: Any, features: Any) -> Any:
+    """`features` as a dataset element for the first stage, with None for the labels that serving lacks."""
+    if isinstance(features, Mapping) and list(features) == ["feature"] and "feature" not in signature.parameters:
+        features = features["feature"]  # how tf.estimator's ServingInputReceiver wraps a lone tensor
+    if isinstance(features, Mapping):
+        try:
+            return {**features, **_unfilled(signature, *inputs, **features)}
+        except TypeError:  # the stage takes the dict whole
+            pass
+    return (features, *_unfilled(signature, *inputs, features).values())
+
+
+def _unfilled(signature: inspect.Signature, *arguments: Any, **keywords: Any) -> Dict[str, None]:
+    given = signature.bind_partial(*arguments, **keywords).arguments
+    return {
+        name: None
+        for name, parameter in signature.parameters.items()
+        if name not in given
+        and parameter.default is parameter.empty
+        and parameter.kind == parameter.POSITIONAL_OR_KEYWORD
+    }
+
+
+def _named(tensors: Any, name: str) -> Dict[str, tf.Tensor]:
+    return dict(tensors) if isinstance(tensors, Mapping) else {name: tensors}

@@ -1,0 +1,133 @@
+"""The estimator's own hooks. TensorFlow's expect a global step that rises by one, during the run."""
+
+import math
+import time
+from typing import Any, Mapping, Optional, Sequence
+
+from estimators.loop import log
+from estimators.run_config import RunConfig
+from pipestages.optim import NON_FINITE, loss_scale_state
+from pipestages.tfcompat import tf
+
+
+class StepCounter(tf.train.SessionRunHook):
+    """Moves the global step after each run, and stops at the last. It goes first, so other hooks see the new step."""
+
+    def __init__(self, steps_per_run: int, steps: Optional[int] = None, max_steps: Optional[int] = None) -> None:
+        self._steps_per_run, self._steps, self._last = steps_per_run, steps, max_steps or 0
+        self._amount = tf.placeholder(tf.int64, [])
+        self._advanced = tf.assign_add(tf.train.get_global_step(), self._amount)
+        self.first = self.step = 0
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        self.first = self.step = int(session.run(self._advanced, {self._amount: 0}))
+        if self._steps is not None:
+            self._last = self.first + self._steps
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self.advance(run_context.session, self._steps_per_run)
+        if self.step >= self._last:
+            run_context.request_stop()
+
+    def advance(self, session: Any, steps: int) -> None:
+        self.step += steps
+        if session.run(self._advanced, {self._amount: steps}) != self.step:
+            raise ValueError(
+                "Illegal increment of the `global_step` variable in the `model_fn`. The estimator counts the steps, "
+                "so do not pass global_step to apply_gradients."
+            )
+
+
+class Reporter(tf.train.SessionRunHook):
+    """Watches the training loss, and writes it, the speed and the graph's summaries to the log and to TensorBoard."""
+
+    def __init__(self, loss: tf.Tensor, counter: StepCounter, config: RunConfig) -> None:
+        self._counter, self._config = counter, config
+        summaries = tf.summary.merge_all()
+        self._fetches = {"loss": loss, **({} if summaries is None else {"summaries": summaries})}
+        self._skips_bad_steps = "skipped_steps" in loss_scale_state()
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        self._writer = tf.summary.FileWriterCache.get(self._config.model_dir)
+        if self._config.save_summary_steps:
+            self._writer.add_graph(session.graph)
+        self._logged: Optional[int] = None
+        self._written: Optional[int] = None
+
+    def before_run(self, run_context: Any) -> tf.train.SessionRunArgs:
+        self._began = (time.monotonic(), self._counter.step)
+        return tf.train.SessionRunArgs(self._fetches)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        step, loss = self._counter.step, float(run_values.results["loss"])
+        if not (math.isfinite(loss) or self._skips_bad_steps):
+            log.error("%s by step %d. The newest checkpoint is from before it.", NON_FINITE, step)
+            raise tf.train.NanLossDuringTrainingError
+        speed = (step - self._began[1]) / max(time.monotonic() - self._began[0], 1e-9)
+        if _is_due(step, self._logged, self._config.log_step_count_steps):
+            self._logged = step
+            log.info("step %d: loss %.6g, %.4g steps/s", step, loss, speed)
+        if _is_due(step, self._written, self._config.save_summary_steps):
+            self._written = step
+            self._writer.add_summary(scalars({"loss": loss, "global_step/sec": speed}), step)
+            if "summaries" in run_values.results:
+                self._writer.add_summary(run_values.results["summaries"], step)
+
+    def end(self, session: Any) -> None:
+        self._writer.flush()
+
+
+class Checkpointer(tf.train.SessionRunHook):
+    """Saves at the start, as often as the config asks, and at the end; never a weight that is not finite."""
+
+    def __init__(self, counter: StepCounter, config: RunConfig, listeners: Sequence[Any]) -> None:
+        self._counter, self._config, self._listeners = counter, config, listeners
+        self._timer = tf.train.SecondOrStepTimer(
+            config.save_checkpoints_secs or None, config.save_checkpoints_steps or None
+        )
+        weights = [variable for variable in tf.trainable_variables() if variable.dtype.is_floating]
+        self._finite = {weight.name: tf.reduce_all(tf.math.is_finite(weight)) for weight in weights}
+
+    def begin(self) -> None:
+        for listener in self._listeners:
+            listener.begin()
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        self._saver = tf.get_collection(tf.GraphKeys.SAVERS)[0]
+        state = tf.train.get_checkpoint_state(self._config.model_dir)
+        if state is not None:  # so that keep_checkpoint_max also counts those of earlier calls
+            self._saver.recover_last_checkpoints(state.all_model_checkpoint_paths)
+        self._save(session, write=state is None)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        if self._timer.should_trigger_for_step(self._counter.step) and self._save(run_context.session):
+            run_context.request_stop()
+
+    def end(self, session: Any) -> None:
+        if self._counter.step != self._timer.last_triggered_step():
+            self._save(session)
+        for listener in self._listeners:
+            listener.end(session, self._counter.step)
+
+    def _save(self, session: Any, write: bool = True) -> bool:
+        """Whether a listener asked to stop."""
+        step = self._counter.step
+        self._timer.update_last_triggered_step(step)
+        spoilt = [name for name, finite in session.run(self._finite).items() if not finite]
+        if spoilt:
+            raise FloatingPointError(f"{NON_FINITE}, and has spoilt {spoilt[0]}. Step {step} was not saved.")
+        for listener in self._listeners:
+            listener.before_save(session, step)
+        if write:
+            path = self._saver.save(session, f"{self._config.model_dir}/model.ckpt", step, write_meta_graph=False)
+            log.info("Saved %s", path)
+        stops = [listener.after_save(session, step) for listener in self._listeners]
+        return any(stops)
+
+
+def scalars(values: Mapping[str, float]) -> tf.Summary:
+    return tf.Summary(value=[tf.Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
+
+
+def _is_due(step: int, last: Optional[int], interval: Optional[int]) -> bool:
+    return bool(interval) and (last is None or step >= last + (interval or 0))

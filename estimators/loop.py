@@ -1,0 +1,151 @@
+"""A spec and a dataset as one pipeline in the default graph, and the session that runs it."""
+
+import logging
+from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+
+import pipestages as ps
+from estimators.run_config import IPURunConfig, RunConfig
+from estimators.spec import IPUPipelineEstimatorSpec
+from estimators.stock import ModeKeys
+from estimators.variables import Variables
+from pipestages.backends import GRAPHCORE, choose_backend, load_backend
+from pipestages.spec import checked_stages
+from pipestages.tfcompat import tf
+
+log = logging.getLogger("pipestages.estimators")
+
+
+class Loop:
+    """One `Session.run` of the pipeline: `steps` of the estimator's steps.
+
+    Attributes:
+        steps_per_update: how many of the estimator's steps one weight update is.
+        micro_batches_per_update: for each replica.
+        outputs: what the run outfed. Fetching them runs the pipeline.
+        leftovers: what a run that met the end of the data had outfed until then.
+        elements_read: in prediction, a variable that tells real outputs from padding; see `_padded`.
+    """
+
+    def __init__(self, spec: IPUPipelineEstimatorSpec, dataset: Any, config: RunConfig, backend: Optional[str]) -> None:
+        settings = config.ipu_run_config
+        self._config = config
+        self.steps = settings.iterations_per_loop
+        self.steps_per_update = (
+            spec.gradient_accumulation_count if spec.count_gradient_accumulation_as_iterations else 1
+        )
+        self.micro_batches_per_update = spec.gradient_accumulation_count * _serialization(spec)
+        _check_devices(spec, settings)
+        _check_length(self.steps, self.steps_per_update)
+        _configure(settings.ipu_options, backend)
+        updates, self.replicas = self.steps // self.steps_per_update, settings.num_replicas
+        if spec.mode == ModeKeys.PREDICT:
+            dataset, self.elements_read = _padded(dataset, updates * self.micro_batches_per_update * self.replicas)
+        self._infeed = ps.InfeedQueue(
+            dataset, device_ordinal=settings.ordinal, prefetch_depth=settings.prefetch_depth, backend=backend
+        )
+        outfeed = ps.OutfeedQueue(device_ordinal=settings.ordinal, backend=backend)
+        pipeline = ps.pipeline(
+            spec.computational_stages,
+            spec.gradient_accumulation_count,
+            repeat_count=updates,
+            infeed_queue=self._infeed,
+            outfeed_queue=outfeed,
+            device_mapping=spec.device_mapping,
+            backend=backend,
+            **_keywords(spec, settings),
+        )
+        with tf.control_dependencies([pipeline]):
+            self.outputs = outfeed.dequeue()
+        self.leftovers = outfeed.dequeue()
+
+    def open(self, variables: Variables, hooks: Sequence[Any]) -> Any:
+        """A monitored session, with the variables set and the dataset at its start."""
+        return tf.train.MonitoredSession(_Creator(lambda: self._session(variables)), hooks)
+
+    def _session(self, variables: Variables) -> ps.Session:
+        set_variables, local_state = variables.setter(), [tf.local_variables_initializer(), tf.tables_initializer()]
+        session = ps.Session(self._config.master, config=self._config.session_config)
+        try:
+            set_variables(session)
+            session.run(local_state)
+            session.run(self._infeed.initializer)
+            session.set_step(int(session.run(tf.train.get_global_step())) // self.steps_per_update)
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+
+class _Creator(tf.train.SessionCreator):
+    def __init__(self, create: Callable[[], ps.Session]) -> None:
+        self._create = create
+
+    def create_session(self) -> ps.Session:
+        return self._create()
+
+
+def _configure(ipu_options: Any, backend: Optional[str]) -> None:
+    """Before the pipeline, which would otherwise configure the IPUs itself. Old SDKs allow that only once."""
+    if choose_backend(backend) == GRAPHCORE:
+        load_backend(backend).configure(ipu_options)
+    elif hasattr(ipu_options, "configure_ipu_system"):
+        ipu_options.configure_ipu_system()
+
+
+def _padded(dataset: Any, run_length: int) -> Tuple[Any, tf.Variable]:
+    """`dataset` with its last run filled up by copies, and the number of its own elements that have been read.
+
+    An element is counted before it is fed, so an output is real exactly when its position is below the count.
+    """
+    with tf.device("/device:CPU:0"):
+        count = tf.Variable(0, dtype=tf.int64, name="elements_read", collections=[tf.GraphKeys.LOCAL_VARIABLES])
+
+    def counted(position: tf.Tensor, element: Any) -> Any:
+        return count.assign(position + 1), element
+
+    def filled(*window: Any) -> Any:
+        run = tf.data.Dataset.zip(window).map(lambda _, element: element)
+        return run.concatenate(run.take(1).repeat()).take(run_length)
+
+    return dataset.enumerate().map(counted).window(run_length).flat_map(filled), count
+
+
+def _keywords(spec: IPUPipelineEstimatorSpec, settings: IPURunConfig) -> Dict[str, Any]:
+    keywords = dict(spec.pipeline_op_kwargs)
+    if keywords.setdefault("replicas", settings.num_replicas) != settings.num_replicas:
+        raise ValueError(
+            f"The spec has replicas={keywords['replicas']}, but `IPURunConfig.num_replicas` is {settings.num_replicas}."
+        )
+    if getattr(settings.ipu_options, "allow_recompute", False):
+        keywords.setdefault("recompute", True)
+    if spec.mode == ModeKeys.TRAIN:
+        keywords.update(
+            optimizer_function=spec.optimizer_function,
+            reduction_method=spec.reduction_method,
+            outfeed_loss=True,
+            accumulate_outfeed=True,
+            accumulate_outfeed_dtype=spec.loss_accumulator_dtype,
+        )
+    return keywords
+
+
+def _serialization(spec: IPUPipelineEstimatorSpec) -> int:
+    return spec.pipeline_op_kwargs.get("batch_serialization_iterations", 1)
+
+
+def _check_devices(spec: IPUPipelineEstimatorSpec, settings: IPURunConfig) -> None:
+    stages = checked_stages(spec.computational_stages, spec.device_mapping, one_device=_serialization(spec) > 1)
+    count = len({max(device, 0) for stage in stages for device in stage.devices})
+    if not settings.num_shards / 2 < count <= settings.num_shards:
+        raise ValueError(
+            f"This pipeline requires {count} devices, but `IPURunConfig.num_shards` was set to {settings.num_shards}. "
+            "Set it to that number, which on IPUs is rounded up to a power of two."
+        )
+
+
+def _check_length(steps: int, count: int) -> None:
+    if steps % count:
+        relation = "cannot be less than" if steps < count else "must be divisible by"
+        raise ValueError(
+            f"`IPURunConfig.iterations_per_loop` (got {steps}) {relation} `gradient_accumulation_count` (got {count})."
+        )

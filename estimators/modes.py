@@ -1,0 +1,111 @@
+"""Training, evaluation and prediction, each over a `Loop` in the default graph."""
+
+import itertools
+from typing import Any, Callable, Dict, Iterator, Mapping, Optional, Sequence, Tuple
+
+import numpy as np
+
+from estimators.hooks import StepCounter
+from estimators.loop import Loop, log
+from pipestages.errors import UserError
+from pipestages.tfcompat import nest, tf
+
+
+def mean_loss(loop: Loop) -> tf.Tensor:
+    """The mean over the run's micro-batches and replicas; the outfeed has one sum for each update."""
+    return tf.reduce_mean(tf.cast(loop.outputs, tf.float32)) / loop.micro_batches_per_update
+
+
+def train(session: Any, loop: Loop, loss: tf.Tensor, counter: StepCounter) -> None:
+    def count_the_last_updates(step_context: Any) -> None:
+        updates = len(step_context.session.run(loop.leftovers))
+        counter.advance(step_context.session, updates * loop.steps_per_update)
+
+    with session:
+        try:
+            while not session.should_stop():
+                session.run(loss)
+        except tf.errors.OutOfRangeError:
+            session.run_step_fn(count_the_last_updates)
+            log.warning("The data ended, so training stopped early, at step %d. Use dataset.repeat().", counter.step)
+
+
+def metric_ops(eval_metrics_fn: Callable[..., Any], outputs: Any) -> Tuple[Dict[str, tf.Tensor], tf.Operation]:
+    """Each metric's value, and the op that adds one run to them all."""
+    metrics = eval_metrics_fn(**outputs) if isinstance(outputs, Mapping) else eval_metrics_fn(*outputs)
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"The `eval_metrics_fn` must return a dict, not {type(metrics).__name__}.")
+    if "loss" not in metrics:
+        raise KeyError(f"The dict that `eval_metrics_fn` returns must contain 'loss', but has only {sorted(metrics)}.")
+    if isinstance(metrics["loss"], tuple):
+        raise TypeError("The 'loss' of `eval_metrics_fn` must be a plain tensor, which the estimator averages.")
+    pairs = dict(metrics, loss=tf.metrics.mean(tf.cast(metrics["loss"], tf.float32)))
+    for name, pair in pairs.items():
+        if not (isinstance(pair, tuple) and len(pair) == 2):
+            raise TypeError(f"The metric {name!r} must be a (value, update) pair, such as tf.metrics.mean returns.")
+    # The outputs are in the group so that the pipeline runs, and is drained, even for metrics that ignore them.
+    update = tf.group([update for _, update in pairs.values()], nest.flatten(outputs))
+    return {name: value for name, (value, _) in pairs.items()}, update
+
+
+def evaluate(session: Any, update: tf.Operation, counter: StepCounter, steps: int) -> None:
+    with session:
+        try:
+            while not session.should_stop():
+                session.run(update)
+        except tf.errors.OutOfRangeError:
+            raise UserError(
+                f"The data ended within the run after step {counter.step - counter.first}, of the {steps} to evaluate. "
+                "Ask for fewer steps, with an iterations_per_loop that divides them."
+            ) from None
+
+
+def predictions(outputs: Any, keys: Optional[Sequence[str]]) -> Any:
+    if not isinstance(outputs, Mapping):
+        if len(outputs) != 1:
+            raise ValueError(
+                f"The last stage must return exactly one prediction tensor, or a dict of them, not {len(outputs)}."
+            )
+        outputs = outputs[0]
+    if keys is None:
+        return outputs
+    available = list(outputs) if isinstance(outputs, Mapping) else []
+    if not keys or not set(keys) <= set(available):
+        raise ValueError(f"predict_keys is {keys}, but the keys that the last stage returns are {available}.")
+    return {key: outputs[key] for key in keys}
+
+
+def predict(session: Any, loop: Loop, outputs: Any, single: bool, limit: Optional[int]) -> Iterator[Any]:
+    with session:
+        entries = _real_entries(session, loop, outputs)
+        yield from itertools.islice((row for entry in entries for row in _rows(entry)) if single else entries, limit)
+
+
+def _real_entries(session: Any, loop: Loop, outputs: Any) -> Iterator[Any]:
+    """One micro-batch's outputs at a time or, with replicas, one for each of them that had real data."""
+    position = 0
+    while not session.should_stop():
+        try:
+            run = session.run(outputs)
+        except tf.errors.OutOfRangeError:
+            return
+        real = session.run_step_fn(lambda step_context: step_context.session.run(loop.elements_read))
+        for entry in _rows(run):
+            if position >= real:
+                return
+            yield entry if loop.replicas == 1 else _sliced(entry, slice(real - position))
+            position += loop.replicas
+
+
+def _rows(arrays: Any) -> Iterator[Any]:
+    shapes = [np.shape(array) for array in nest.flatten(arrays)]
+    if () in shapes or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(
+            f"Predictions of shapes {shapes} share no first axis to split into examples. "
+            "Use yield_single_examples=False."
+        )
+    return (_sliced(arrays, row) for row in range(shapes[0][0]))
+
+
+def _sliced(arrays: Any, index: Any) -> Any:
+    return nest.map_structure(lambda array: array[index], arrays)

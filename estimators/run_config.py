@@ -1,0 +1,105 @@
+"""How an estimator runs: the stock settings, and those for its pipeline."""
+
+import os
+from typing import Any, NamedTuple, Optional
+
+from estimators.stock import BaseRunConfig
+from pipestages.spec import whole_number
+
+
+class _Settings(NamedTuple):
+    iterations_per_loop: int
+    ipu_options: Any
+    num_replicas: int
+    num_shards: int
+    ordinal: int
+    prefetch_depth: Optional[int]
+
+
+class IPURunConfig(_Settings):
+    """The pipeline's part of a `RunConfig`.
+
+    Args:
+        iterations_per_loop: steps in one `Session.run`. Hooks fire, and the global step moves, once per run.
+        ipu_options: an `IPUConfig`, or the options of an SDK before 2.1, which the estimator applies. Without one,
+            the back end sets up the devices that the pipeline needs.
+        num_replicas: copies of the pipeline.
+        num_shards: devices in each replica, which on IPUs is a power of two. The pipeline must use more than half.
+        ordinal: which of the TensorFlow devices in `ipu_options` to use.
+        prefetch_depth: as for `InfeedQueue`.
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        iterations_per_loop: int = 1,
+        ipu_options: Any = None,
+        num_replicas: int = 1,
+        num_shards: int = 1,
+        ordinal: int = 0,
+        prefetch_depth: Optional[int] = None,
+    ) -> "IPURunConfig":
+        loop = whole_number("iterations_per_loop", iterations_per_loop, 1)
+        replicas, shards = whole_number("num_replicas", num_replicas, 1), whole_number("num_shards", num_shards, 1)
+        _check_selection(ipu_options, replicas, shards, whole_number("ordinal", ordinal, 0))
+        return super().__new__(cls, loop, ipu_options, replicas, shards, ordinal, prefetch_depth)
+
+
+class RunConfig(BaseRunConfig):
+    """`tf.estimator.RunConfig` with an `IPURunConfig`. `master` is the session's target, by default this process."""
+
+    def __init__(self, ipu_run_config: Optional[IPURunConfig] = None, master: Optional[str] = None, **kwargs: Any):
+        if ipu_run_config is not None and not isinstance(ipu_run_config, IPURunConfig):
+            raise TypeError(f"ipu_run_config must be an IPURunConfig, not {type(ipu_run_config).__name__}.")
+        for name in ("train_distribute", "eval_distribute", "experimental_distribute", "device_fn"):
+            if kwargs.pop(name, None) is not None:
+                raise NotImplementedError(f"A pipeline places and replicates itself: use num_replicas, not {name}.")
+        if kwargs.get("model_dir") is not None:
+            kwargs["model_dir"] = os.fspath(kwargs["model_dir"])
+        super().__init__(**kwargs)
+        if getattr(self, "num_worker_replicas", 1) > 1 or getattr(self, "num_ps_replicas", 0):
+            raise NotImplementedError(
+                "TF_CONFIG describes a cluster, whose workers would each train a model of their own. Use num_replicas."
+            )
+        self._ipu_run_config = ipu_run_config or IPURunConfig()
+        self._target = master or ""
+
+    @property
+    def ipu_run_config(self) -> IPURunConfig:
+        return self._ipu_run_config
+
+    @property
+    def master(self) -> str:
+        return self._target
+
+
+def _check_selection(options: Any, replicas: int, shards: int, ordinal: int) -> None:
+    """Compare the devices that `options` selects with those that the run needs."""
+    if options is None:
+        counts: Any = [None]
+    elif hasattr(options, "configure_ipu_system"):
+        automatic, by_id = _listed(options.auto_select_ipus), _listed(options.select_ipus)
+        counts = automatic or [None] * len(by_id)
+    elif hasattr(options, "device_config"):
+        counts = [device.auto_count or None for device in options.device_config]
+    else:
+        raise TypeError(f"ipu_options must be an IPUConfig, not {type(options).__name__}.")
+    if not counts and replicas * shards > 1:
+        raise ValueError(
+            f"This configuration requires more than one device ({replicas} replicas of {shards} shards), but "
+            "ipu_options selects none. Set its auto_select_ipus."
+        )
+    if ordinal >= max(len(counts), 1):
+        raise ValueError(f"ordinal is {ordinal}, but ipu_options describes only {len(counts)} device(s).")
+    if counts and counts[ordinal] not in (None, replicas * shards):
+        raise ValueError(
+            f"IPURunConfig is configured with {replicas * shards} devices ({replicas} replicas of {shards} shards), "
+            f"but ipu_options is configured with {counts[ordinal]}."
+        )
+
+
+def _listed(selection: Any) -> list:
+    if isinstance(selection, (list, tuple)):
+        return list(selection)
+    return [] if selection is None else [selection]

@@ -1,0 +1,96 @@
+"""What a `model_fn` returns."""
+
+from typing import Any, Callable, Dict, Iterable, NamedTuple, Optional, Sequence, Tuple
+
+from estimators.stock import ModeKeys
+from pipestages.options import ReductionMethod
+from pipestages.spec import whole_number
+from pipestages.tfcompat import tf
+
+_SET_BY_THE_ESTIMATOR = (
+    "accumulate_outfeed",
+    "accumulate_outfeed_dtype",
+    "infeed_queue",
+    "outfeed_loss",
+    "outfeed_mask",
+    "outfeed_queue",
+    "repeat_count",
+)
+
+
+class _Fields(NamedTuple):
+    mode: str
+    computational_stages: Sequence[Any]
+    gradient_accumulation_count: int
+    eval_metrics_fn: Any
+    optimizer_function: Any
+    device_mapping: Optional[Sequence[Any]]
+    loss_accumulator_dtype: Any
+    training_hooks: Tuple[tf.train.SessionRunHook, ...]
+    evaluation_hooks: Tuple[tf.train.SessionRunHook, ...]
+    prediction_hooks: Tuple[tf.train.SessionRunHook, ...]
+    reduction_method: Any
+    count_gradient_accumulation_as_iterations: bool
+    pipeline_op_kwargs: Dict[str, Any]
+
+
+class IPUPipelineEstimatorSpec(_Fields):
+    """A pipeline for one mode. Keywords that are not described here are those of `pipeline()`, and go to it.
+
+    Args:
+        eval_metrics_fn: gets the last stage's outputs for one run, each `[micro-batches, ...]`, on the host. It
+            returns a dict of `tf.metrics` pairs, with a plain tensor under "loss".
+        loss_accumulator_dtype: the dtype in which a step's losses are summed; by default their own.
+        count_gradient_accumulation_as_iterations: whether the estimator's steps are micro-batches, as from SDK 2.1,
+            or weight updates, as before it.
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        mode: str,
+        computational_stages: Sequence[Any],
+        gradient_accumulation_count: Optional[int] = None,
+        eval_metrics_fn: Optional[Callable[..., Any]] = None,
+        optimizer_function: Optional[Callable[..., Any]] = None,
+        device_mapping: Optional[Sequence[Any]] = None,
+        loss_accumulator_dtype: Any = None,
+        training_hooks: Optional[Iterable[Any]] = None,
+        evaluation_hooks: Optional[Iterable[Any]] = None,
+        prediction_hooks: Optional[Iterable[Any]] = None,
+        reduction_method: Any = ReductionMethod.SUM,
+        count_gradient_accumulation_as_iterations: bool = True,
+        **pipeline_op_kwargs: Any,
+    ) -> "IPUPipelineEstimatorSpec":
+        if mode not in (ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT):
+            raise ValueError(f"mode must be the one that model_fn was given, a member of ModeKeys, not {mode!r}.")
+        if mode == ModeKeys.TRAIN and optimizer_function is None:
+            raise ValueError("`IPUPipelineEstimatorSpec` must contain `optimizer_function` when training.")
+        if mode == ModeKeys.EVAL and eval_metrics_fn is None:
+            raise ValueError("`IPUPipelineEstimatorSpec` must contain `eval_metrics_fn` when evaluating.")
+        for name in _SET_BY_THE_ESTIMATOR:
+            if name in pipeline_op_kwargs:
+                raise ValueError(f"The estimator sets `{name}` itself, so the spec must not contain it.")
+        count = _count(gradient_accumulation_count, pipeline_op_kwargs.pop("pipeline_depth", None))
+        hooks = (checked_hooks(training_hooks), checked_hooks(evaluation_hooks), checked_hooks(prediction_hooks))
+        model = (mode, computational_stages, count, eval_metrics_fn, optimizer_function, device_mapping)
+        counting = (reduction_method, count_gradient_accumulation_as_iterations)
+        return super().__new__(cls, *model, loss_accumulator_dtype, *hooks, *counting, pipeline_op_kwargs)
+
+
+def checked_hooks(hooks: Optional[Iterable[Any]]) -> Tuple[tf.train.SessionRunHook, ...]:
+    checked = tuple(hooks or ())
+    for hook in checked:
+        if not isinstance(hook, tf.train.SessionRunHook):
+            raise TypeError(f"Each hook must be a SessionRunHook, not {type(hook).__name__}.")
+    return checked
+
+
+def _count(count: Any, pipeline_depth: Any) -> int:
+    if count is None and pipeline_depth is None:
+        raise ValueError("`IPUPipelineEstimatorSpec` must contain `gradient_accumulation_count`, in every mode.")
+    checked = whole_number("gradient_accumulation_count", pipeline_depth if count is None else count, 1)
+    if pipeline_depth not in (None, checked):
+        raise ValueError(f"gradient_accumulation_count is {count} but pipeline_depth is {pipeline_depth}. Give one.")
+    return checked

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from pipestages.errors import UserError
+from pipestages.tfcompat import tf
+from tests.estimators.helpers import StepRecorder, X, Y, data, make, summaries, weights
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return folder, np.prod(weights(make(folder).train(data(), steps=4)))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_evaluation_covers_its_steps_and_leaves_the_checkpoint_alone(trained, replicas):
+    (folder, slope), hook, seen = trained, StepRecorder(), 8 * replicas
+    estimator = make(folder, replicas=replicas, evaluation_hooks=[hook])
+    metrics = estimator.evaluate(data(), steps=8, name=str(replicas))
+    loss = np.mean((slope * X[:seen] - Y[:seen]) ** 2)
+    assert metrics == pytest.approx({"loss": loss, "y": Y[:seen].mean(), "global_step": 4}, rel=1e-5)
+    assert hook.steps == [4, 8] and estimator.get_variable_value("global_step") == 4
+    assert summaries(folder / f"eval_{replicas}", "loss") == {4: metrics["loss"]}
+
+
+def test_evaluation_that_runs_out_of_data_says_so(trained):
+    with pytest.raises(UserError, match="after step 4, of the 8"):
+        make(trained[0]).evaluate(data(6), steps=8)
+
+
+def test_every_example_is_predicted_once_even_from_data_that_can_be_read_only_once(trained):
+    folder, slope = trained
+    once = iter(zip(X[:7], Y[:7]))
+    rows = list(
+        make(folder).predict(lambda: tf.data.Dataset.from_generator(lambda: once, ("float32",) * 2, ([2], [2])))
+    )
+    assert_allclose([row["p"] for row in rows], slope * X[:7].ravel(), rtol=1e-6)
+
+
+def test_micro_batches_keys_and_a_limit(trained):
+    folder, slope = trained
+    rows = list(make(folder).predict(data(), ["p"], yield_single_examples=False, num_predictions=5))
+    assert set(rows[0]) == {"p"}
+    assert_allclose([row["p"] for row in rows], slope * X[:5], rtol=1e-6)
+
+
+def test_with_replicas_a_prediction_is_a_micro_batch(trained):
+    folder, slope = trained
+    assert_allclose([row["p"] for row in make(folder, replicas=2).predict(data(11))], slope * X[:11], rtol=1e-6)
+
+
+def test_the_export_is_a_plain_model_that_needs_no_labels(trained, tmp_path):
+    def first(x, y):
+        return x * tf.get_variable("a", []), y
+
+    folder, slope = trained
+    estimator = make(folder, computational_stages=[first, lambda x, y: x * tf.get_variable("b", [])])
+    (tmp_path / "note").write_text("hello")
+    exported = estimator.export_saved_model(
+        tmp_path / "out", lambda: tf.placeholder(tf.float32, [None]), {"docs/note": str(tmp_path / "note")}
+    )
+    with tf.Graph().as_default() as graph, tf.Session() as session:
+        signature = tf.saved_model.load(session, ["serve"], exported.decode()).signature_def["serving_default"]
+        found = session.run(signature.outputs["output"].name, {signature.inputs["input"].name: [1, 2, 3]})
+    assert_allclose(found, slope * np.array([1, 2, 3]), rtol=1e-6)
+    assert not [op.type for op in graph.get_operations() if "Queue" in op.type or op.type in ("While", "Enter")]
+    (version,) = (tmp_path / "out").iterdir()
+    assert (version / "assets.extra/docs/note").read_text() == "hello"
