@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import time
 from pathlib import Path
@@ -14,6 +15,8 @@ from pipestages.tfcompat import tf
 
 HISTORY = "history.jsonl"
 LOSS_CURVE = "loss.png"
+
+_logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -45,16 +48,20 @@ def read_history(folder: Path) -> List[Dict[str, Any]]:
     return rows
 
 
-class History:
-    """Appends to history.jsonl from step `start` on. What an earlier run logged beyond that step is dropped.
+def steps_per_scalars(config: Mapping[str, Any]) -> int:
+    """Steps between TensorBoard scalars; 0 if there are to be none."""
+    wanted = config["steps_per_tensorboard"]
+    return config["steps_per_logs"] if wanted is None else max(wanted, 0)
 
-    Attributes:
-        furthest_step: the last step that the earlier run logged.
-    """
+
+class History:
+    """Appends to history.jsonl from step `start` on. What an earlier run logged beyond that step is dropped."""
 
     def __init__(self, folder: Path, start: int) -> None:
         rows = read_history(folder)
-        self.furthest_step: int = rows[-1]["step"] if rows else 0
+        if rows and rows[-1]["step"] > start:
+            lost = "The last run reached step %d, but nothing after step %d was kept. Those steps are done again."
+            _logger.warning(lost, rows[-1]["step"], start)
         with atomic_write(folder / HISTORY) as file:
             file.writelines(json.dumps(row) + "\n" for row in rows if row["step"] <= start)
         # Unbuffered, so that after a kill it still tells how many steps were lost.

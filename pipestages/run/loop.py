@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+from contextlib import closing
 from typing import Any, Dict, Iterator, List, Mapping, Optional
 
 import numpy as np
@@ -14,7 +15,7 @@ from pipestages.run.checkpoints import Checkpoint, Checkpoints
 from pipestages.run.console import shorten
 from pipestages.run.failures import RunFailed, Stopped
 from pipestages.run.folder import strict_json
-from pipestages.run.history import History, Scalars, writing
+from pipestages.run.history import History, Scalars, steps_per_scalars, writing
 from pipestages.run.job import Job
 from pipestages.run.model import Mode
 from pipestages.run.plan import describe
@@ -75,29 +76,20 @@ class TrainingLoop:
             raise Stopped(signals[0])
 
     def _train(self, session: Any, signals: List[int]) -> None:
-        per_log, per_checkpoint = self._config["steps_per_logs"], self._model.steps_per_checkpoint()
-        per_scalars = (
-            per_log if self._config["steps_per_tensorboard"] is None else self._config["steps_per_tensorboard"]
-        )
-        progress = Progress("step", self._start, self._stop, self._config["progress_bar"])
+        per_checkpoint = self._model.steps_per_checkpoint()
+        per_log, per_scalars = self._config["steps_per_logs"], steps_per_scalars(self._config)
         with contextlib.ExitStack() as stack:
-            stack.callback(progress.close)
-            history = stack.enter_context(contextlib.closing(History(self._folder, self._start)))
-            scalars = (
-                stack.enter_context(contextlib.closing(Scalars(self._folder, self._start))) if per_scalars > 0 else None
-            )
-            if history.furthest_step > self._start:
-                _logger.warning(
-                    "The last run reached step %d, but nothing after step %d was kept. Those steps are done again.",
-                    history.furthest_step,
-                    self._start,
-                )
+            history = stack.enter_context(closing(History(self._folder, self._start)))
+            if per_scalars:
+                scalars = stack.enter_context(closing(Scalars(self._folder, self._start)))
+            progress = Progress("step", self._start, self._stop, self._config["progress_bar"])
+            stack.enter_context(closing(progress))
             while self._step < self._stop and not signals:
                 self._advance(session)
                 progress.update(self._step, self._metrics, self._stopwatch)
                 if self._is_due(per_log):
                     history.add(self._step, self._metrics)
-                if scalars is not None and self._is_due(per_scalars):
+                if per_scalars and self._is_due(per_scalars):
                     scalars.add(self._step, self._metrics)
                 if self._is_due(per_checkpoint):
                     with self._stopwatch.paused():

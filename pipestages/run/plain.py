@@ -42,7 +42,6 @@ class PlainLoop:
         outputs = _spread(call_stages(runner.program, self._micro_batch))
         self._writes = _variable_writes()
         self._stage_variables = variables_by_name()
-        # The update sees the last micro-batch's outputs. Feeding them keeps it from running the stages again.
         self._outputs = [output for output in nest.flatten(outputs) if is_tensor(output)]
         assert runner.program.optimizer_function is not None
         self._build_update(runner.program.optimizer_function(*outputs))
@@ -52,36 +51,38 @@ class PlainLoop:
 
     def step(self, session: Any, before: Arrays, micro_batches: Sequence[Any], learning_rate: float) -> Arrays:
         """Every variable after one step that starts from the values `before`."""
-        replicas = self._runner.options["replicas"]
         self._assigner.assign(session, before)
-        stage_values = {name: before[name] for name in self._stage_variables}
+        unwritten = {name: before[name] for name in self._stage_variables}
+        feeds = {self._runner.learning_rate: learning_rate}
+        gradients = self._accumulate(session, unwritten, micro_batches, feeds)
+        skipped = session.run(self._skipped_steps)
+        session.run(self._update, {**feeds, **dict(zip(self._gradient_feeds, gradients))})
+        if session.run(self._skipped_steps) > skipped:
+            self._assigner.assign(session, unwritten)
+        return read_variables(session, self._variables)
+
+    def _accumulate(
+        self, session: Any, unwritten: Arrays, micro_batches: Sequence[Any], feeds: Dict[Any, Any]
+    ) -> List[np.ndarray]:
+        """The step's gradients. Leaves the stages' writes in the variables, and the last micro-batch in `feeds`."""
+        replicas = self._runner.options["replicas"]
         totals = [np.zeros(feed.shape.as_list(), np.float64) for feed in self._gradient_feeds]
-        total_weight, replica_values = 0.0, []
+        total_weight, written = 0.0, []
         for replica in range(replicas):
-            self._assigner.assign(session, stage_values)
+            self._assigner.assign(session, unwritten)
             for micro_batch in micro_batches[replica::replicas]:
-                feeds = dict(zip(nest.flatten(self._micro_batch), nest.flatten(micro_batch)))
-                feeds[self._runner.learning_rate] = learning_rate
-                gradients, weight, outputs, _ = session.run(
-                    [self._gradients, self._weight, self._outputs, self._writes], feeds
-                )
+                feeds.update(zip(nest.flatten(self._micro_batch), nest.flatten(micro_batch)))
+                fetches = [self._gradients, self._weight, self._outputs, self._writes]
+                gradients, weight, outputs, _ = session.run(fetches, feeds)
                 total_weight += float(weight)
                 for total, gradient in zip(totals, gradients):
                     total += float(weight) * np.asarray(gradient, np.float64)
-            replica_values.append(read_variables(session, self._stage_variables))
-        self._assigner.assign(session, _average(replica_values))
-
-        summing = ReductionMethod.parse(self._runner.options.get("reduction_method", "sum")) is ReductionMethod.SUM
-        divisor = replicas if summing else total_weight or 1.0
-        feeds.update(
-            (tensor, value) for tensor, value in zip(self._outputs, outputs) if tensor.graph.is_feedable(tensor)
-        )
-        feeds.update((feed, total / divisor) for feed, total in zip(self._gradient_feeds, totals))
-        skipped = session.run(self._skipped_steps)
-        session.run(self._update, feeds)
-        if session.run(self._skipped_steps) > skipped:
-            self._assigner.assign(session, stage_values)
-        return read_variables(session, self._variables)
+            written.append(read_variables(session, self._stage_variables))
+        self._assigner.assign(session, _average(written))
+        # Fed, the outputs keep the update from running the stages, and their writes, once more.
+        feeds.update(pair for pair in zip(self._outputs, outputs) if session.graph.is_feedable(pair[0]))
+        method = ReductionMethod.parse(self._runner.options.get("reduction_method", ReductionMethod.SUM))
+        return [total / (replicas if method is ReductionMethod.SUM else total_weight or 1.0) for total in totals]
 
     def _build_update(self, training: Any) -> None:
         pairs = training.opt.compute_gradients(

@@ -100,7 +100,7 @@ def _parse_json(text: str) -> Any:
 
 
 def _parse_yaml(text: str) -> Any:
-    loader = _Loader(text)
+    loader = _Loader(text.replace(":\N{NO-BREAK SPACE}", ": "))  # as copied from a web page
     root = loader.get_single_node()
     if root is None:
         return None

@@ -7,7 +7,7 @@ from typing import Dict, Optional
 from pipestages.run import folder
 from pipestages.run.checkpoints import Checkpoint, Checkpoints
 from pipestages.run.failures import Stopped
-from pipestages.run.history import Scalars, draw_loss_curve
+from pipestages.run.history import Scalars, draw_loss_curve, steps_per_scalars
 from pipestages.run.inference import infer, score
 from pipestages.run.job import Job
 from pipestages.run.loop import TrainingLoop
@@ -69,8 +69,7 @@ def _train(job: Job, resumed: Optional[Checkpoint], stop: int, total: int) -> Ch
 
 def _evaluate(job: Job, checkpoint: Checkpoint) -> Dict[str, float]:
     metrics = score(job, infer(job.model, Mode.EVAL, checkpoint))
-    interval = job.model.config["steps_per_tensorboard"]
-    if interval is None or interval > 0:
+    if steps_per_scalars(job.model.config):
         with contextlib.closing(Scalars(job.output, checkpoint.step)) as scalars:
             scalars.add(checkpoint.step, metrics, prefix="eval/")
     return metrics

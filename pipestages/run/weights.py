@@ -8,6 +8,7 @@ from typing import Any, Dict, Iterable, List, Optional
 
 import numpy as np
 
+from pipestages import optim
 from pipestages.errors import UserError
 from pipestages.run.checkpoints import Checkpoint
 from pipestages.run.console import shorten
@@ -80,7 +81,9 @@ def non_finite(values: Arrays) -> List[str]:
 def _imported_weights(model: Model, mode: Mode, variables: Dict[str, Any]) -> Arrays:
     source = model.config["init_checkpoint"]
     offered = model.initial_weights({name: tuple(variable.shape.as_list()) for name, variable in variables.items()})
-    loaded = {name: value for name, value in offered.items() if name in variables}
+    # These count the steps of the run that wrote them, and a new run starts at step 0.
+    counters = {"global_step", *(variable.op.name for variable in optim.loss_scale_state().values())}
+    loaded = {name: value for name, value in offered.items() if name in variables and name not in counters}
     trainable = [variable.op.name for variable in tf.trainable_variables()]
     if not any(name in loaded for name in trainable):
         raise UserError(
@@ -90,7 +93,7 @@ def _imported_weights(model: Model, mode: Mode, variables: Dict[str, Any]) -> Ar
     _check_shapes(loaded, variables, f"init_checkpoint {source}")
     if non_finite(loaded):
         raise UserError(f"init_checkpoint {source} has values that are not finite in {shorten(non_finite(loaded))}.")
-    dropped = [name for name in offered if name not in variables]
+    dropped = [name for name in offered if name not in loaded]
     left = [name for name in trainable if name not in loaded]
     for title, names in ((f"Loaded from {source}", list(loaded)), ("Dropped", dropped), ("Left random", left)):
         if names:

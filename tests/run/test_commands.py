@@ -131,6 +131,8 @@ def test_dynamic_loss_scaling_counts_the_skipped_step(workspace):
     assert workspace.run("train", nan_at=4, dynamic_scale=True) == 0
     assert (workspace.results()["steps"], workspace.results()["skipped_steps"]) == (6, 1)
     assert [row["step"] for row in read_history(workspace.folder / "out") if row["loss"] is None] == [3]
+    assert workspace.run("train", output="new", init_checkpoint="out", dynamic_scale=True, num_train_steps=1) == 0
+    assert workspace.results("new")["skipped_steps"] == 0
 
 
 def test_bad_data_is_a_users_mistake_and_the_steps_before_it_are_kept(workspace, capsys):

@@ -34,9 +34,9 @@ class Toy(Model):
         Key("device_mapping", values.list_of(values.integer(0)), [0, 1], Role.FREE),
         Key("stochastic_rounding", values.boolean, False, Role.IPU),
         # Faults, each at a micro-batch's or a step's number.
-        Key("nan_at", values.integer(0), -1, Role.FREE),
-        Key("bad_data_at", values.integer(0), -1, Role.FREE),
-        Key("wait_at", values.integer(0), -1, Role.FREE),
+        Key("nan_at", values.integer(), -1, Role.FREE),
+        Key("bad_data_at", values.integer(), -1, Role.FREE),
+        Key("wait_at", values.integer(), -1, Role.FREE),
     )
     verify_settings = {"dropout": 0.0}
 
