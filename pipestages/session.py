@@ -3,6 +3,7 @@
 import os
 from typing import Any, Optional
 
+from pipestages.backends import prepare_devices
 from pipestages.engine.registry import built_pipelines
 from pipestages.tfcompat import tf
 
@@ -14,7 +15,9 @@ class Session(tf.Session):
     """
 
     def __init__(self, target: str = "", graph: Optional[tf.Graph] = None, config: Any = None) -> None:
-        super().__init__(target, graph, session_config(graph or tf.get_default_graph(), config))
+        graph = graph or tf.get_default_graph()
+        prepare_devices(graph)
+        super().__init__(target, graph, session_config(graph, config))
 
     def set_step(self, step: int) -> None:
         """Make random ops draw as they would after `step` steps. A resumed run needs this; no checkpoint holds it."""

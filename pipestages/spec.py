@@ -6,7 +6,7 @@ from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple, Unio
 
 from pipestages.options import PipelineStageOptions, RecomputationMode, ReductionMethod
 from pipestages.schedule import PipelineSchedule, Schedule
-from pipestages.tfcompat import is_tensor, tf
+from pipestages.tfcompat import tf
 
 StageFunction = Callable[..., Any]
 ALL_DEVICES = -1  # the vendor's mapping entry for a stage that places its own ops
@@ -89,7 +89,7 @@ def checked_count(count: Any, pipeline_depth: Any) -> Union[int, tf.Tensor]:
     count = pipeline_depth if count is None else count
     if count is None:
         raise ValueError("gradient_accumulation_count must be specified, for inference too.")
-    if is_tensor(count) or isinstance(count, tf.Variable):
+    if tf.is_tensor(count):
         if not count.shape.is_compatible_with([]):
             raise ValueError(f"gradient_accumulation_count must be a scalar, not a tensor of shape {count.shape}.")
         return count

@@ -43,6 +43,10 @@ def at_top_level(graph: tf.Graph) -> bool:
     return not (tf.executing_eagerly() or graph.building_function or graph._get_control_flow_context())
 
 
+def in_xla_computation() -> bool:
+    return control_flow_util.GraphOrParentsInXlaContext(tf.get_default_graph())
+
+
 def op_definition(graph: tf.Graph, op_type: str) -> Any:
     """The `OpDef` of a type of op."""
     return graph._get_op_def(op_type) if hasattr(graph, "_get_op_def") else graph.op_def_for_type(op_type)

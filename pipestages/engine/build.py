@@ -4,6 +4,7 @@ from pipestages import tfcompat
 from pipestages.engine import registry
 from pipestages.engine.dataflow import Dataflow, Rate
 from pipestages.engine.effects import EffectFinder
+from pipestages.engine.gradients import variables_behind
 from pipestages.engine.lower import Counts, Lowering
 from pipestages.engine.partition import partition
 from pipestages.engine.placement import place
@@ -30,6 +31,8 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
     simplify(trace, finder)
     flow = Dataflow(trace, finder)
     seal(flow)
+    if spec.repeat_count > 1:
+        _refuse_stale_tensors(flow)
     _report(spec, flow)
     with tf.name_scope(spec.name) as scope, tfcompat.control_flow_version(1):
         counts = _counts(spec)
@@ -52,6 +55,18 @@ def _counts(spec: PipelineSpec) -> Counts:
     if spec.training and spec.training.optimizer_stage:  # every micro-batch is a step
         return Counts(1, count * spec.repeat_count)
     return Counts(count, spec.repeat_count)
+
+
+def _refuse_stale_tensors(flow: Dataflow) -> None:
+    """Outer tensors follow their variables from step to step, except through version 1 control flow."""
+    updated = {handle for op in flow.ops if flow.effects(op).writes for handle in flow.variables(op)}
+    for op in filter(tfcompat.in_v1_control_flow, flow.at(Rate.RUN)):
+        for handle in variables_behind(list(op.inputs), lambda _: True) & updated:
+            raise ValueError(
+                f"{op.name} was made outside the pipeline by a version 1 conditional or loop, so it cannot follow "
+                f"{handle.op.name} from step to step. Make it inside the stage or optimizer_function that uses it, or "
+                "pass it in `inputs` to hold it fixed for the run."
+            )
 
 
 def _report(spec: PipelineSpec, flow: Dataflow) -> None:

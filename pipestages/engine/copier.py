@@ -5,6 +5,7 @@ from typing import Any, Dict, Iterable, List, Optional, Sequence
 from pipestages import tfcompat
 from pipestages.engine import marks, randomness
 from pipestages.engine.dataflow import Dataflow, Rate, in_order
+from pipestages.engine.effects import PURE, called_functions
 from pipestages.engine.position import Position
 from pipestages.tfcompat import tf
 
@@ -13,7 +14,10 @@ _PASS_THROUGH = ("Identity", "StopGradient", "PreventGradient")
 
 
 class Copier:
-    """Maps traced tensors to their values at one place in the lowered graph. What it lacks, its parent has."""
+    """Maps traced tensors to their values at one place in the lowered graph. What it lacks, its parent has.
+
+    `copies` holds, for each traced op, what to wait for to know that it has run.
+    """
 
     def __init__(
         self,
@@ -59,8 +63,12 @@ class Copier:
         waits = list(after) + [self.copies[need] for need in self._flow.after.get(op, ()) if need in self.copies]
         with tf.control_dependencies(waits):
             outputs = self._shortcut(op, inputs, bool(waits))
-            self.copies[op] = outputs[0].op if outputs else self._copy(op, inputs, attributes or {})
-        self.bind(op.outputs, outputs or self.copies[op].outputs)
+            copy = outputs[0].op if outputs else self._copy(op, inputs, attributes or {})
+        self.bind(op.outputs, outputs or copy.outputs)
+        self.copies[op] = copy
+        if self._flow.effects(op) != PURE and any(called_functions(op.node_def)):
+            # Waiting for a conditional itself does not wait for its branch, which then need not run at all.
+            self.copies[op] = tf.group(copy, *[tf.identity(tensor) for tensor in copy.outputs])
 
     def copy_beside_inputs(self, op: tf.Operation, after: Sequence[Any] = ()) -> None:
         """Copy an op that no stage owns to its own device, or else to that of its largest input."""

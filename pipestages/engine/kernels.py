@@ -4,7 +4,7 @@ from typing import Dict, Optional
 
 from pipestages import tfcompat
 from pipestages.engine.dataflow import Dataflow
-from pipestages.engine.effects import PURE
+from pipestages.engine.effects import PURE, called_functions
 from pipestages.engine.segments import Segment
 from pipestages.engine.storage import unique_name
 from pipestages.notices import report_once
@@ -36,7 +36,7 @@ class Kernels:
         return {op: {"_XlaCompile": tf.AttrValue(b=True), "_XlaScope": scope} for op in ops if self._jit is not False}
 
     def _is_safe(self, op: tf.Operation) -> bool:
-        calls = any(value.HasField("func") or value.list.func for value in op.node_def.attr.values())
+        calls = any(called_functions(op.node_def))
         return self._flow.effects(op) == PURE and not calls and not any(word in op.type for word in _VALIDATING)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Tuple
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Set, Tuple
 
 from pipestages import tfcompat
 from pipestages.tfcompat import tf
@@ -22,16 +22,24 @@ class Origin(NamedTuple):
 
 
 class Recorder:
-    """Ops that no scope of this recorder made are *outer*: they belong to the user's graph, and run where they stand."""
+    """Ops that no scope of a recorder made are *outer*: they belong to the user's graph, and run where they stand.
+
+    Attributes:
+        made: for each titled scope, its ops with their inputs as the user's code left them, before any rewrite.
+    """
 
     def __init__(self, graph: tf.Graph) -> None:
         self.graph = graph
         self.origins: Dict[tf.Operation, Origin] = {}
-        self._set_up: List[Tuple[int, int]] = []
+        self.made: List[Tuple[str, Dict[tf.Operation, Tuple[tf.Tensor, ...]]]] = []
+        self._set_up: Set[int] = set()
 
     @contextlib.contextmanager
     def scope(self, origin: Origin, title: str = "") -> Iterator[None]:
-        """Attribute the ops made inside to `origin`, and errors to `title`. It adds no name scope: names must not move."""
+        """Attribute the ops made inside to `origin`, and errors to `title`.
+
+        It adds no name scope, or the names of variables would depend on the cuts.
+        """
         first = len(self.graph.get_operations())
         try:
             with tfcompat.control_flow_version(2), tf.variable_creator_scope(self._make_variable):
@@ -40,16 +48,16 @@ class Recorder:
             if title:
                 _name_the_place(error, title)
             raise
-        set_up = {number for start, end in self._set_up for number in range(start, end)}
-        self._set_up = []
-        for number, op in enumerate(self.graph.get_operations()[first:], first):
-            if number not in set_up:
-                self.origins.setdefault(op, origin)
+        numbered = enumerate(self.graph.get_operations()[first:], first)
+        ops = [op for number, op in numbered if number not in self._set_up]
+        self.origins.update(dict.fromkeys(ops, origin))
+        if title:
+            self.made.append((title, {op: tuple(op.inputs) for op in ops}))
 
     def _make_variable(self, create: Callable[..., Any], **arguments: Any) -> Any:
         first = len(self.graph.get_operations())
         variable = create(**dict(arguments, use_resource=True))
-        self._set_up.append((first, len(self.graph.get_operations())))
+        self._set_up.update(range(first, len(self.graph.get_operations())))
         return variable
 
 

@@ -1,10 +1,10 @@
 """Keeps the traced ops, which never run themselves, from being met again in the user's graph."""
 
-from typing import Set
+from typing import List, Set
 
 from pipestages.engine.dataflow import Dataflow, Rate, in_order
 from pipestages.notices import report_once
-from pipestages.tfcompat import is_tensor, op_id, tf
+from pipestages.tfcompat import tf
 
 
 def seal(flow: Dataflow) -> None:
@@ -31,16 +31,15 @@ def _inner_ops(flow: Dataflow) -> Set[tf.Operation]:
     }
     inner |= {tensor.op for tensor in flow.trace.elements} | {gradient.total.op for gradient in flow.trace.gradients}
 
-    def sources(op: tf.Operation) -> list:
+    def sources(op: tf.Operation) -> List[tf.Operation]:
         return [source for source in [tensor.op for tensor in op.inputs] + list(op.control_inputs) if source in origins]
 
-    for op in in_order(sorted(origins, key=op_id), sources):
+    for op in in_order(origins, sources):
         if not inner.isdisjoint(sources(op)):
             inner.add(op)
     return inner
 
 
 def _is_in(entry: object, ops: Set[tf.Operation]) -> bool:
-    if isinstance(entry, tf.Variable):  # what `assign` returns is a variable, with the assignment as its op
-        return entry.op in ops
-    return getattr(entry, "op", entry) in ops if is_tensor(entry) or isinstance(entry, tf.Operation) else False
+    op = getattr(entry, "op", entry)  # what `assign` returns is a variable, with the assignment as its op
+    return isinstance(op, tf.Operation) and op in ops

@@ -23,6 +23,8 @@ class Trace:
     Attributes:
         titles: what messages call each stage. Each function of a concurrent stage is a stage here.
         devices: the device that each stage's ops have unless they ask for another.
+        calls: each stage's (arguments, keywords), and its outputs.
+        collections: the graph's collections as the user's code left them.
         inputs: the pipeline's `inputs`, evaluated once per run.
         elements: placeholders for the tensors of one infeed element.
         results: ops that must run although nothing uses them, such as what `apply_gradients` returned.
@@ -32,6 +34,8 @@ class Trace:
     notes: marks.Notes
     titles: List[str] = field(default_factory=list)
     devices: List[str] = field(default_factory=list)
+    calls: List[Tuple[Any, Any]] = field(default_factory=list)
+    collections: Dict[Any, List[Any]] = field(default_factory=dict)
     inputs: List[tf.Tensor] = field(default_factory=list)
     elements: List[tf.Tensor] = field(default_factory=list)
     gradients: List[Gradient] = field(default_factory=list)
@@ -65,6 +69,7 @@ def trace_pipeline(spec: PipelineSpec, placement: Placement) -> Trace:
         else:
             with trace.recorder.scope(last):
                 _enqueue(outputs if isinstance(outputs, Mapping) else _take_ops(trace, _spread(outputs)), spec.outputs)
+    trace.collections = {key: graph.get_collection(key) for key in graph.get_all_collection_keys()}
     return trace
 
 
@@ -79,6 +84,7 @@ def _trace_stages(trace: Trace, spec: PipelineSpec, placement: Placement) -> Any
             with trace.recorder.scope(origin, trace.titles[-1]), tf.device(placement.name(origin.stage)):
                 outputs = nest.map_structure(_as_tensor, function(*arguments, **keywords))
                 trace.devices.append(tfcompat.current_device())
+            trace.calls.append(((arguments, keywords), outputs))
             joined += _spread(outputs)
         outputs = joined if stage.concurrent else outputs
         arguments, keywords = joined, {}

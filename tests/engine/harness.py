@@ -139,3 +139,42 @@ def assert_same(result, expected, exactly=False):
         np.testing.assert_allclose(variables[name], value, err_msg=name, **tolerance)
     assert losses.shape == expected_losses.shape
     np.testing.assert_allclose(losses, expected_losses, **tolerance)
+
+
+def counting(length=1000):
+    """An infeed of 0.0, 1.0, 2.0, ..."""
+    return ps.InfeedQueue(tf.data.Dataset.from_tensor_slices(np.arange(length, dtype=np.float32)))
+
+
+def scalar(name="w", value=1.0, dtype=tf.float32, trainable=True):
+    with tf.variable_scope("", reuse=tf.AUTO_REUSE, use_resource=True):
+        return tf.get_variable(name, [], dtype, tf.constant_initializer(value), trainable=trainable)
+
+
+def sgd(rate=1.0, wrap=lambda optimizer: optimizer, **members):
+    """An optimizer_function whose loss is the last stage's last output."""
+    return lambda *outputs: ps.OptimizerFunctionOutput(
+        wrap(tf.train.GradientDescentOptimizer(rate)), outputs[-1], **members
+    )
+
+
+def started(*infeeds):
+    session = ps.Session()
+    session.run(
+        [tf.global_variables_initializer(), tf.local_variables_initializer()] + [one.initializer for one in infeeds]
+    )
+    return session
+
+
+def run_once(stages, count, infeed=None, outfeed=None, feed=None, **options):
+    """Build a pipeline and run it. Return what its outfeed got, and the variables."""
+    outfeed = outfeed or ps.OutfeedQueue()
+    op = ps.pipeline(stages, count, infeed_queue=infeed, outfeed_queue=outfeed, **options)
+    results = outfeed.dequeue() if outfeed.enqueued else []
+    with started(*[infeed] if infeed else []) as session:
+        session.run(op, feed)
+        return session.run(results), variable_values(session)
+
+
+def same(*values):
+    return values

@@ -78,6 +78,16 @@ def state_that_feeds_the_loss():
     return around(middle)
 
 
+def state_in_a_conditional():
+    def middle(h):
+        peak = weight("peak", [4], trainable=False)
+        update = tf.cond(h[0, 0] > 0, lambda: tf.identity(peak.assign_add(h[0])), peak.read_value)
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update)
+        return dense("middle", h)
+
+    return around(middle)
+
+
 def conditional():
     def middle(h):
         up, down = weight("up", [4, 4]), weight("down", [4])
@@ -190,6 +200,7 @@ FEATURES = [
     sparse_only,
     batch_norm,
     state_that_feeds_the_loss,
+    state_in_a_conditional,
     conditional,
     loop,
     custom_gradient,

@@ -1,0 +1,62 @@
+"""Starts the contenders, each in processes of its own, since TensorFlow's settings are fixed for a process."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Dict, List, Sequence, Tuple
+
+from benchmarks.workloads import STAGES, Workload
+
+ENGINE, PEER, DEFAULT_LOOP, TUNED_LOOP = "pipestages", "torch 1F1B", "default loop", "tuned loop"
+_TUNED = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_OVERRIDE_GLOBAL_THREADPOOL": "1"}  # the latter lets it try several pools
+
+
+class Contender:
+    def __init__(self, name: str, commands: Sequence[Sequence[str]], variables: Dict[str, str], log: Path) -> None:
+        self.name, self.log = name, log
+        environment = {key: value for key, value in os.environ.items() if key != "TF_ENABLE_ONEDNN_OPTS"}
+        with open(log, "w") as errors:
+            self._processes = [
+                subprocess.Popen(
+                    [sys.executable, "-u", "-m", "benchmarks.worker", *command],
+                    cwd=Path(__file__).resolve().parents[1],
+                    env={**environment, **variables},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=errors,
+                    bufsize=0,
+                )
+                for command in commands
+            ]
+
+    def run(self, steps: int) -> Tuple[float, List[float]]:
+        """Return the seconds for each step, and the steps' losses."""
+        start = time.perf_counter()
+        for process in self._processes:
+            process.stdin.write(b"%d\n" % steps)
+        replies = [process.stdout.readline() for process in self._processes]
+        if not all(replies):
+            raise RuntimeError(f"{self.name} failed:\n{self.log.read_text()[-3000:]}")
+        return (time.perf_counter() - start) / steps, json.loads(replies[-1])
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.wait()
+
+
+def start(name: str, workload: Workload, folder: Path) -> Contender:
+    log = folder / f"{workload.name} {name}.log"
+    if name == PEER:
+        meeting = json.dumps(str(folder / workload.name))
+        commands = [["benchmarks.peer:prepare", workload.name, str(rank), meeting] for rank in range(STAGES)]
+        return Contender(name, commands, {"GLOO_SOCKET_IFNAME": "lo"}, log)
+    target, variables = {
+        ENGINE: ("benchmarks.engine:prepare", {}),
+        DEFAULT_LOOP: ("benchmarks.plain_loop:prepare_default", {}),
+        TUNED_LOOP: ("benchmarks.plain_loop:prepare_tuned", _TUNED),
+    }[name]
+    return Contender(name, [[target, workload.name]], variables, log)

@@ -1,0 +1,44 @@
+"""Shows that graph size, build time and peak memory do not grow with the number of micro-batches."""
+
+import multiprocessing
+import resource
+import statistics
+import time
+from typing import Dict, List
+
+from benchmarks.workloads import Workload
+
+COUNTS = (16, 2048)
+
+
+def _probe(workload: Workload, count: int, runs: bool) -> Dict[str, float]:
+    from benchmarks import engine  # here, so that only the fresh process loads TensorFlow
+    from pipestages import Session
+    from pipestages.tfcompat import tf
+
+    with tf.Graph().as_default() as graph:
+        zeros = tf.zeros((workload.micro_batch,) + workload.example_shape)
+        dataset = tf.data.Dataset.range(1 << 30).map(lambda _: (zeros + 1, zeros + 2))
+        start = time.perf_counter()
+        initializer, op, _ = engine.build(workload, dataset, count)
+        figures = {"build time (s)": time.perf_counter() - start}
+        figures["graph size (nodes)"] = len(graph.get_operations())
+        figures["graph size (kB)"] = graph.as_graph_def().ByteSize() / 1e3
+        if runs:
+            with Session() as session:
+                session.run([tf.global_variables_initializer(), initializer])
+                session.run(op)
+            figures["peak memory (MB)"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    return figures
+
+
+def rows(workload: Workload, rounds: int) -> List[List[str]]:
+    """Medians over fresh processes, of which the first for each count also runs a step."""
+    found: Dict[str, Dict[int, List[float]]] = {}
+    for number in range(rounds):
+        for count in COUNTS:
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                for name, value in pool.apply(_probe, (workload, count, number == 0)).items():
+                    found.setdefault(name, {}).setdefault(count, []).append(value)
+    medians = {name: [statistics.median(values[count]) for count in COUNTS] for name, values in found.items()}
+    return [[name, f"{few:,.2f}", f"{many:,.2f}", f"{many / few:.2f}"] for name, (few, many) in medians.items()]

@@ -1,0 +1,73 @@
+"""The workloads' layers in plain TensorFlow ops, as a user would write them. The pipeline and the loops share them."""
+
+from typing import Any, Callable, Dict
+
+import numpy as np
+
+from benchmarks.stock import tf
+from benchmarks.workloads import CHANNELS, HEADS, TOKENS, WIDTH, Workload, kernel
+
+
+def _variable(name: str, value: np.ndarray, trainable: bool = True) -> Any:
+    initializer = tf.constant_initializer(value)
+    return tf.get_variable(name, value.shape, initializer=initializer, trainable=trainable, use_resource=True)
+
+
+def _linear(x: Any, name: str, width: int) -> Any:
+    weight = _variable(name, kernel(name, [int(x.shape[-1]), width]))
+    return tf.nn.bias_add(tf.matmul(x, weight), _variable(name + "/bias", np.zeros(width)))
+
+
+def _layer_norm(x: Any, name: str) -> Any:
+    centred = x - tf.reduce_mean(x, -1, keepdims=True)
+    normalized = centred * tf.rsqrt(tf.reduce_mean(tf.square(centred), -1, keepdims=True) + 1e-5)
+    return normalized * _variable(name + "/gamma", np.ones(WIDTH)) + _variable(name + "/beta", np.zeros(WIDTH))
+
+
+def _transformer(tokens: Any, name: str) -> Any:
+    def heads(role: str) -> Any:
+        split = tf.reshape(_linear(x, f"{name}/{role}", WIDTH), [-1, TOKENS, HEADS, WIDTH // HEADS])
+        return tf.transpose(split, [0, 2, 1, 3])
+
+    x = tf.reshape(tokens, [-1, WIDTH])
+    weights = tf.nn.softmax(tf.matmul(heads("query") * (WIDTH // HEADS) ** -0.5, heads("key"), transpose_b=True))
+    attended = tf.reshape(tf.transpose(tf.matmul(weights, heads("value")), [0, 2, 1, 3]), [-1, WIDTH])
+    x = _layer_norm(x + _linear(attended, name + "/output", WIDTH), name + "/norm1")
+    hidden = _linear(x, name + "/up", 4 * WIDTH)
+    hidden = 0.5 * hidden * (1.0 + tf.erf(hidden * 0.5**0.5))
+    return tf.reshape(_layer_norm(x + _linear(hidden, name + "/down", WIDTH), name + "/norm2"), tokens.shape)
+
+
+def _convolution(x: Any, name: str) -> Any:
+    x = tf.nn.conv2d(x, _variable(name, kernel(name, [3, 3, CHANNELS, CHANNELS])), 1, "SAME")
+    gamma, beta = _variable(name + "/gamma", np.ones(CHANNELS)), _variable(name + "/beta", np.zeros(CHANNELS))
+    x, mean, variance = tf.nn.fused_batch_norm(x, gamma, beta, epsilon=1.001e-5)
+    for role, statistic, start in (("mean", mean, 0.0), ("variance", variance, 1.0)):
+        average = _variable(f"{name}/{role}", np.full(CHANNELS, start), trainable=False)
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, average.assign_sub(0.1 * (average - statistic), read_value=False))
+    return tf.nn.relu(x)
+
+
+def _dense(x: Any, name: str) -> Any:
+    return tf.nn.relu(_linear(x, name, WIDTH))
+
+
+_LAYERS: Dict[str, Callable[[Any, str], Any]] = {
+    "transformer": _transformer,
+    "convolution": _convolution,
+    "dense": _dense,
+}
+
+
+def stage(workload: Workload, number: int, x: Any) -> Any:
+    for layer in workload.stage_layers(number):
+        x = _LAYERS[workload.kind](x, f"layer{layer}")
+    return x
+
+
+def loss(x: Any, target: Any) -> Any:
+    return tf.reduce_mean(tf.squared_difference(x, target))
+
+
+def dataset(workload: Workload) -> Any:
+    return tf.data.Dataset.from_tensor_slices((workload.data("inputs"), workload.data("targets"))).cache().repeat()

@@ -1,0 +1,171 @@
+"""The lowered loops keep the schedule's order, overlap, stay small, and sit on their devices."""
+
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pipestages as ps
+from pipestages.engine.segments import Key
+from pipestages.engine.tables import pack_rows
+from pipestages.schedule import PipelineSchedule, build_schedule
+from pipestages.tfcompat import tf
+from tests.engine.harness import counting, dense, run_once, same, scalar, sgd, started
+
+
+def watched(stage, notify):
+    """A stage that calls `notify` with the name of each action as it runs."""
+
+    def call(kind, x):
+        return tf.py_func(lambda x: notify(f"{stage}{kind}{int(x)}") or x, [x], tf.float32)
+
+    @tf.custom_gradient
+    def through(h, x):
+        return h + 0 * call("F", x), lambda gradient: (tf.reshape(gradient + 0 * call("BW", x), []), None)
+
+    return lambda x, h=None: (x, through(scalar() * 1.0 if h is None else h, x))
+
+
+@pytest.mark.parametrize("schedule", list(PipelineSchedule))
+def test_each_device_keeps_the_schedules_order(schedule):
+    log, mapping = [], [0, 1, 2, 0]
+    stages = [watched(stage, log.append) for stage in range(4)]
+    run_once(stages, 6, counting(), device_mapping=mapping, pipeline_schedule=schedule, optimizer_function=sgd())
+    for device, actions in enumerate(build_schedule(schedule, mapping, 6).devices):
+        assert [name for name in log if mapping[int(name[0])] == device] == [str(action) for action in actions]
+
+
+def test_stages_run_at_the_same_time():
+    meeting = threading.Barrier(2, timeout=30)
+
+    def meet(name):
+        if name in ("0F1", "1F0"):
+            meeting.wait()
+
+    run_once([watched(0, meet), watched(1, meet)], 2, counting(), optimizer_function=sgd())
+    assert not meeting.broken
+
+
+@pytest.mark.parametrize("options", [{}, {"optimizer_function": sgd()}], ids=["inference", "training"])
+def test_a_stage_with_nothing_to_wait_for_does_not_run_away(options):
+    log = []
+
+    def note(stage, x):
+        return tf.reshape(tf.py_func(lambda x: log.append(stage) or x, [x], tf.float32), [])
+
+    slow = lambda x: note(-1, x + 0 * tf.reduce_sum(tf.tanh(tf.fill([300000], x)))) * scalar()  # noqa: E731
+    run_once([lambda x: note(1, x), slow], 40, counting(), **options)
+    assert np.cumsum(log).max() <= 6
+
+
+@given(st.sampled_from(list(PipelineSchedule)), st.lists(st.integers(0, 2), min_size=1, max_size=6), st.integers(1, 9))
+def test_a_tables_rows_spell_out_the_schedule(schedule, mapping, count):
+    for actions in filter(None, build_schedule(schedule, mapping, count).devices):
+        slots = sorted({Key(*action[:2]) for action in actions}, key=lambda key: key.rank)
+        assert [slots[column][:2] for column in np.nonzero(pack_rows(actions, slots, 1))[1]] == [a[:2] for a in actions]
+
+
+@settings(max_examples=8)
+@given(st.data())
+def test_any_cut_of_any_wiring_gives_the_uncut_update(data):
+    sources = [data.draw(st.tuples(st.integers(0, n), st.integers(0, n), st.sampled_from("abc"))) for n in range(6)]
+    cuts = sorted(data.draw(st.sets(st.integers(1, 5), min_size=1, max_size=3)))
+
+    def layers(start, end, *values):
+        for left, right, name in sources[start:end]:
+            values += (tf.sin(values[left] + scalar(name)) * tf.cos(values[right]),)
+        return values
+
+    stages = [lambda *values, a=a, b=b: layers(a, b, *values) for a, b in zip([0] + cuts, cuts + [6])]
+    options = {
+        "device_mapping": [data.draw(st.integers(0, 2)) for _ in stages],
+        "pipeline_schedule": data.draw(st.sampled_from(list(PipelineSchedule))),
+        "recompute": data.draw(st.booleans()),
+    }
+    with tf.Graph().as_default():
+        _, variables = run_once(stages, 3, counting(), optimizer_function=sgd(), **options)
+    with tf.Graph().as_default():
+        loss = tf.reduce_sum(layers(0, 6, tf.range(3.0))[-1])
+        step = tf.train.GradientDescentOptimizer(1.0).minimize(loss)
+        with started() as session:
+            session.run(step)
+            assert variables == pytest.approx(session.run({v.op.name: v for v in tf.global_variables()}), abs=1e-5)
+
+
+def chain(x):
+    for layer in range(4):
+        x = ps.recomputation_checkpoint(x) if layer == 2 else x
+        x = dense(f"layer{layer}", x)
+    return x
+
+
+@pytest.mark.parametrize(
+    "options, stashed",
+    [
+        ({}, 6),
+        ({"recompute": True}, 1),
+        ({"recompute": True, "recomputation_mode": "RecomputeAndBackpropagateInterleaved"}, 2),
+        ({"recompute": True, "pipeline_schedule": "Sequential"}, 2),
+    ],
+)
+def test_recomputation_stashes_only_inputs_and_checkpoints(graph, options, stashed):
+    infeed = ps.InfeedQueue(tf.data.Dataset.from_tensors(tf.ones([3, 4])))
+    ps.pipeline(
+        [chain, tf.reduce_sum], 4, infeed_queue=infeed, optimizer_function=sgd(), outfeed_mask=[True], **options
+    )
+    assert [len(op.inputs) for op in graph.get_operations() if op.type == "Stage" and "stage_0" in op.name] == [stashed]
+
+
+def test_the_graph_does_not_grow_with_the_counts():
+    def size(count):
+        with tf.Graph().as_default() as graph:
+            ps.pipeline(
+                [lambda x: scalar() * x, same],
+                count,
+                repeat_count=count,
+                infeed_queue=counting(),
+                optimizer_function=sgd(),
+                outfeed_mask=[True],
+            )
+            assert not [op for op in graph.get_operations() if "PyFunc" in op.type]
+            return graph.as_graph_def().ByteSize()
+
+    assert size(2048) < 1.001 * size(16)
+
+
+def test_variables_slots_accumulators_and_ops_sit_on_their_stages_device(graph):
+    infeed = ps.InfeedQueue(tf.data.Dataset.from_tensors(tf.ones([3, 4])).repeat())
+    stages = [lambda x: dense("first", x), lambda x: tf.reduce_sum(dense("second", x))]
+    function = lambda loss: ps.OptimizerFunctionOutput(tf.train.MomentumOptimizer(0.1, 0.9), loss)  # noqa: E731
+    op = ps.pipeline(
+        stages, 2, infeed_queue=infeed, optimizer_function=function, outfeed_mask=[True], devices=["/cpu:1", "/CPU:2"]
+    )
+    metadata = tf.RunMetadata()
+    with started(infeed) as session:
+        session.run(op, options=tf.RunOptions(output_partition_graphs=True), run_metadata=metadata)
+    nodes = [node for part in metadata.partition_graphs for node in part.node]
+    for stage, name in enumerate(["first", "second"]):
+        own = [
+            n
+            for n in nodes
+            if (n.op == "VarHandleOp" and n.name.startswith(name))
+            or (f"stage_{stage}" in n.name and ("MatMul" in n.op or "AssignAdd" in n.op))
+        ]
+        assert len(own) >= 8 and {node.device[-5:] for node in own} == {f"CPU:{stage + 1}"}
+
+
+def test_each_function_is_called_once_and_pipelines_share_variables_and_the_infeed():
+    calls, infeed, outfeed = [], counting(), ps.OutfeedQueue()
+
+    def stage(x):
+        calls.append(x)
+        return scalar() * x
+
+    train = ps.pipeline([stage, same], 3, infeed_queue=infeed, optimizer_function=sgd(), outfeed_mask=[True])
+    predict = ps.pipeline([stage, same], 2, infeed_queue=infeed, outfeed_queue=outfeed)
+    with started(infeed) as session:
+        session.run(train)
+        session.run(predict)
+        assert (session.run(outfeed.dequeue())[0].tolist(), len(calls), train.outputs) == ([-6, -8], 2, [])
