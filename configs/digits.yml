@@ -7,7 +7,7 @@ pipeline_splits: [stage2/unit1]
 micro_batch_size: 32
 gradient_accumulation_count: 4
 
-epochs: 40
+epochs: 30
 optimiser: momentum
 abs_learning_rate: 0.2
 lr_schedule: cosine

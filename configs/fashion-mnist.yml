@@ -3,17 +3,19 @@ model: resnet
 model_size: 8
 dataset: fashion-mnist
 data_dir: /usr/share/datasets/fashion-mnist
-crop_padding: 0  # Shifts pay off only in far longer runs.
+# The run is too short, and the network too small, to need augmentation.
+flip: false
+crop_padding: 0
 
 pipeline_splits: [stage2/unit1]
-micro_batch_size: 32
+micro_batch_size: 16
 gradient_accumulation_count: 4
 
-epochs: 8
+epochs: 9
 optimiser: momentum
-abs_learning_rate: 0.15
+abs_learning_rate: 0.2
 lr_schedule: cosine
-warmup_epochs: 0.5
-weight_decay: 5.0e-4
+warmup_epochs: 0.2
+weight_decay: 2.0e-4
 label_smoothing: 0.1
 logs_per_epoch: 10

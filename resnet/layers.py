@@ -55,7 +55,8 @@ class Layers:
 def weightless_shortcut(x: tf.Tensor, channels: int, stride: int) -> tf.Tensor:
     """Subsamples, then appends channels of zeros."""
     if stride > 1:
-        x = x[:, ::stride, ::stride]
+        # The same as x[:, ::stride, ::stride], whose CPU kernels are many times slower.
+        x = tf.nn.avg_pool2d(x, 1, stride, "VALID")
     missing = channels - channels_of(x)
     return tf.pad(x, [[0, 0], [0, 0], [0, 0], [0, missing]]) if missing else x
 

@@ -5,6 +5,7 @@ import resnet
 from pipestages.errors import UserError
 from pipestages.tfcompat import tf
 from resnet.architecture import DEPTHS, Architecture
+from resnet.layers import weightless_shortcut
 from resnet.loss import calculate_loss, example_scores
 from resnet.network import ResNet
 from resnet.norms import BatchNorm, GroupNorm
@@ -112,3 +113,13 @@ def test_top_five_counts_the_fifth_but_neither_the_sixth_nor_a_tie():
     scores = evaluate(example_scores(logits, tf.constant([11, 7, 6, 3])))
     assert scores["accuracy"].tolist() == [1, 0, 0, 0]
     assert scores["top5_accuracy"].tolist() == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("size", [4, 5])
+def test_a_weightless_shortcut_subsamples_and_appends_zeros(size):
+    x = np.random.RandomState(0).randn(2, size, size, 3).astype(np.float32)
+    given = tf.constant(x)
+    shortcut = weightless_shortcut(given, 5, 2)
+    result, gradient = evaluate([shortcut, tf.gradients(shortcut, given)[0]])
+    np.testing.assert_array_equal(result, np.pad(x[:, ::2, ::2], [(0, 0)] * 3 + [(0, 2)]))
+    assert (gradient[:, ::2, ::2] == 1).all() and gradient.sum() == x[:, ::2, ::2].size
