@@ -16,6 +16,8 @@ class _Handler(logging.Handler):
     """News goes to standard output and warnings to standard error, both above the progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.name.startswith("pipestages.compose") and record.levelno == logging.INFO:
+            return  # The stage builder's list of stages; the allocation table says the same.
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         # A closed pipe or a full disk under the log must not cost a run its checkpoint.
         with contextlib.suppress(OSError):

@@ -48,9 +48,9 @@ class TrainingLoop:
         self._metrics: Dict[str, float] = {}
         self._stopwatch = Stopwatch()
         self._runner = Runner(self._model, Mode.TRAIN)
-        _logger.info("%s", describe(self._runner))
         data = self._model.train_data(self._start * self._runner.micro_batches_per_step)
         self._runner.build(data, self._steps_per_call)
+        _logger.info("%s", describe(self._runner))
         if "loss" not in self._runner.outputs:
             raise UserError(f"Training outputs {', '.join(self._runner.outputs)}; one of them must be called loss.")
         self._skipped_steps = optim.loss_scale_state().get("skipped_steps")

@@ -7,6 +7,7 @@ from typing import Any, Dict, List, Optional
 import yaml
 
 import pipestages as ps
+from pipestages import compose
 from pipestages.backends import choose_backend
 from pipestages.errors import UserError
 from pipestages.run import folder
@@ -21,7 +22,7 @@ def plan(model: Model, output: Optional[Path] = None) -> None:
     """Shows the resolved config and the stages, and with an `output` folder writes them to plan.json."""
     with fresh_graph(model.config):
         runner = Runner(model, Mode.TRAIN)
-    stages = allocation(runner.program)
+        description = describe(runner)
     settings = {name: value for name, value in model.config.items() if value is not None}
     steps: Optional[int] = None
     try:
@@ -30,11 +31,11 @@ def plan(model: Model, output: Optional[Path] = None) -> None:
     except UserError as error:
         length = f"The number of steps is not known yet. {error}"
     _logger.info("%s", yaml.safe_dump(settings, default_flow_style=None, sort_keys=False, width=100))
-    _logger.info("%s\n%s", describe(runner), length)
+    _logger.info("%s\n%s", description, length)
     if output is not None:
         with folder.locked(output):
-            content = {"steps": steps, "global_batch_size": runner.global_batch_size, "stages": stages}
-            folder.write_json(output / "plan.json", {**content, "config": model.config})
+            content = {"steps": steps, "global_batch_size": runner.global_batch_size, "config": model.config}
+            folder.write_json(output / "plan.json", {"stages": allocation(runner.program), **content})
 
 
 def allocation(program: Program) -> List[Dict[str, Any]]:
@@ -42,17 +43,19 @@ def allocation(program: Program) -> List[Dict[str, Any]]:
     count = len(program.stages)
     devices = range(count) if program.device_mapping is None else program.device_mapping
     layers = program.layers or [[getattr(stage, "__name__", "unnamed")] for stage in program.stages]
-    if len(devices) != count:
-        raise UserError(f"There are {count} stages, but device_mapping has {len(devices)} entries.")
     return [{"stage": stage, "device": devices[stage], "layers": list(layers[stage])} for stage in range(count)]
 
 
 def describe(runner: Runner) -> str:
-    """The allocation table, and how a step is made up."""
-    rows = [(row["stage"], row["device"], shorten(row["layers"])) for row in allocation(runner.program)]
+    """The allocation table, and how a step is made up. Stages that `compose` has traced show their size too."""
+    stages, traced = allocation(runner.program), compose.allocation()
+    columns = {"stage": [row["stage"] for row in stages], "device": [row["device"] for row in stages]}
+    if len(traced) == len(stages):
+        columns["parameters"] = [f"{stage.parameters:,}" for stage in traced]
+    columns["layers"] = [shorten(row["layers"]) for row in stages]
     schedule = ps.PipelineSchedule.parse(runner.options["pipeline_schedule"]).name
     return (
-        f"{table(('stage', 'device', 'layers'), rows)}\n"
+        f"{table(list(columns), list(zip(*columns.values())))}\n"
         f"Back end: {choose_backend()}. Schedule: {schedule}. Global batch: {runner.global_batch_size:,} = "
         f"micro-batch {runner.config['micro_batch_size']} x count {runner.micro_batches_per_replica} "
         f"x replicas {runner.options['replicas']}."

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 import time
 from typing import Dict, Iterator, Mapping, Optional
@@ -59,8 +60,7 @@ class Progress:
 
     def __init__(self, unit: str, start: int, total: int, bar: bool) -> None:
         self._unit, self._total = unit, total
-        shown = bar and sys.stderr.isatty()
-        self._bar = tqdm(initial=start, total=total, unit=" " + unit, dynamic_ncols=True) if shown else None
+        self._bar = tqdm(initial=start, total=total, unit=unit, dynamic_ncols=True) if bar and _has_room() else None
         self._next_update = 0.0
 
     def update(self, done: int, metrics: Mapping[str, float], stopwatch: Stopwatch) -> None:
@@ -82,6 +82,11 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+def _has_room() -> bool:
+    """A container's terminal may report a size of zero, on which tqdm draws nothing."""
+    return sys.stderr.isatty() and min(os.get_terminal_size(sys.stderr.fileno())) > 0
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

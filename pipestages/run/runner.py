@@ -7,7 +7,7 @@ from typing import Any, Dict, Iterator, Mapping, Optional
 import numpy as np
 
 import pipestages as ps
-from pipestages.backends import ENGINE, choose_backend
+from pipestages.backends import GRAPHCORE, choose_backend, load_backend
 from pipestages.errors import UserError
 from pipestages.notices import report_once
 from pipestages.run.config import Config
@@ -46,10 +46,13 @@ def data_faults_explained() -> Iterator[None]:
 
 
 def prepare_backend(config: Config) -> None:
-    """Says once which of the user's keys do nothing here."""
-    unused = sorted(config.given.intersection(config.names(Role.IPU)))
-    if unused and choose_backend() == ENGINE:
-        report_once(f"These keys are for IPUs and have no effect on this back end: {', '.join(unused)}.")
+    """Hands the keys for IPUs to the Graphcore back end, or says once that they do nothing here."""
+    settings = {name: config[name] for name in config.names(Role.IPU) if config[name] is not None}
+    given = sorted(config.given.intersection(settings))
+    if choose_backend() == GRAPHCORE:
+        load_backend().use_settings(settings)
+    elif given:
+        report_once(f"These keys are for IPUs and have no effect on this back end: {', '.join(given)}.")
 
 
 def name_outputs(program: Program, outputs: Any) -> Dict[str, Any]:
@@ -77,6 +80,9 @@ class Runner:
         self.program = model.program(mode, self.learning_rate)
         if mode is Mode.TRAIN and self.program.optimizer_function is None:
             raise UserError("The model's program for training has no optimizer_function.")
+        stages, devices = self.program.stages, self.program.device_mapping
+        if devices is not None and len(devices) != len(stages):
+            raise UserError(f"There are {len(stages)} stages, but device_mapping has {len(devices)} entries.")
         self.options: Dict[str, Any] = {
             "gradient_accumulation_count": self.config["gradient_accumulation_count"],
             "replicas": self.config["replicas"],

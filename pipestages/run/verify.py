@@ -102,8 +102,8 @@ def _pipelined_states(model: Model, rates: Sequence[float]) -> List[Arrays]:
     """Every variable before the first step and after each."""
     with fresh_graph(model.config):
         runner = Runner(model, Mode.TRAIN)
-        _logger.info("%s", describe(runner))
         runner.build(model.train_data(0))
+        _logger.info("%s", describe(runner))
         with ps.Session() as session:
             initialise(session, model, Mode.TRAIN, None)
             session.run(runner.initializer)
