@@ -62,7 +62,8 @@ def _verify(arguments: argparse.Namespace) -> None:
 
 
 def _job(arguments: argparse.Namespace) -> Job:
-    return load_job(arguments.config, arguments.name, list(map(parse_override, arguments.set)), arguments.output)
+    with console.loading_quietly():
+        return load_job(arguments.config, arguments.name, list(map(parse_override, arguments.set)), arguments.output)
 
 
 def _load(module: str) -> Any:

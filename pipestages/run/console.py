@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import warnings
+from logging.handlers import BufferingHandler
 from typing import Any, Iterator, Sequence
 
 from tqdm import tqdm
@@ -48,12 +49,16 @@ def messages(verbose: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def loading_quietly() -> Iterator[None]:
-    """Shuts standard error while TensorFlow may be loading: its C++ start-up messages ignore every log setting."""
+    """Shuts standard error while TensorFlow may be loading: its C++ start-up messages ignore every log setting.
+
+    Our own messages are held back meanwhile, and shown afterwards.
+    """
     if _logger.isEnabledFor(logging.DEBUG) or "tensorflow" in sys.modules:
         yield
         return
     sys.stderr.flush()
-    original = os.dup(2)
+    original, handlers, held = os.dup(2), _logger.handlers, BufferingHandler(sys.maxsize)
+    _logger.handlers = [held]
     try:
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), 2)
@@ -62,6 +67,9 @@ def loading_quietly() -> Iterator[None]:
         sys.stderr.flush()
         os.dup2(original, 2)
         os.close(original)
+        _logger.handlers = handlers
+        for record in held.buffer:
+            _logger.handle(record)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:

@@ -9,7 +9,6 @@ from typing import Any, Dict, Mapping, Type
 
 from pipestages.errors import UserError, suggest
 from pipestages.run.config import normal_spelling
-from pipestages.run.console import loading_quietly
 from pipestages.run.model import Model
 
 if sys.version_info >= (3, 10):
@@ -66,7 +65,6 @@ def _import(module_name: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        with loading_quietly():
-            return importlib.import_module(module_name)
+        return importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         raise UserError(f"Cannot import the model's module {module_name}: {error}.") from None
