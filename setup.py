@@ -4,14 +4,14 @@ from setuptools import find_packages, setup
 
 PACKAGES = ["pipestages", "estimators", "resnet", "bert"]
 EXTRAS = {
-    "bert": ["tokenizers", "scikit-learn", "scipy"],
-    "hub": ["huggingface_hub", "safetensors"],
+    "bert": ["tokenizers>=0.12", "scikit-learn", "scipy"],
+    "hub": ['huggingface_hub; python_version >= "3.9"', 'safetensors; python_version >= "3.9"'],
     "plots": ["matplotlib", "tensorboard"],
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
 EXTRAS["test"] = EXTRAS["all"] + ["pytest", "pytest-xdist", "hypothesis", 'tf-keras; python_version >= "3.9"']
 EXTRAS["lint"] = ["ruff", "mypy", "types-PyYAML", "types-tqdm"]
-EXTRAS["peer"] = ["torch"]
+EXTRAS["peer"] = ["torch==2.13.0"]
 
 setup(
     name="pipestages",
@@ -24,7 +24,15 @@ setup(
     packages=find_packages(include=PACKAGES + [name + ".*" for name in PACKAGES]) + ["pipestages.configs"],
     package_dir={"pipestages.configs": "configs"},
     package_data={"pipestages": ["py.typed"], "pipestages.configs": ["*.*", "*/*.*"], "resnet": ["data/*.*"]},
-    install_requires=["tensorflow>=1.15", "numpy", "pyyaml", "tqdm", 'dataclasses; python_version < "3.7"'],
+    install_requires=[
+        "tensorflow>=1.15",
+        "numpy",
+        "pyyaml",
+        "tqdm",
+        "pillow",
+        'dataclasses; python_version < "3.7"',
+        'importlib_metadata; python_version < "3.8"',
+    ],
     extras_require=EXTRAS,
     entry_points={
         "console_scripts": ["pipestages = pipestages.run.cli:main"],

@@ -30,7 +30,7 @@ def main() -> None:
     workloads = [WORKLOADS[name] for name in arguments.workloads]
     _print_table(
         ["workload", "samples/s"] + [f"against {name}" for name in names[1:]],
-        (speed.row(one, speed.measure(one, names, arguments.rounds, arguments.seconds)) for one in workloads),
+        (speed.row(one, names, speed.measure(one, names, arguments.rounds, arguments.seconds)) for one in workloads),
     )
     if not arguments.skip_scaling:
         header = ["transformer-1x32"] + [f"count {count:,}" for count in scaling.COUNTS] + ["ratio"]

@@ -55,7 +55,7 @@ def start(name: str, workload: Workload, folder: Path) -> Contender:
         commands = [["benchmarks.peer:prepare", workload.name, str(rank), meeting] for rank in range(STAGES)]
         return Contender(name, commands, {"GLOO_SOCKET_IFNAME": "lo"}, log)
     target, variables = {
-        ENGINE: ("benchmarks.engine:prepare", {}),
+        ENGINE: ("benchmarks.bert_mini:prepare" if workload.kind == "bert" else "benchmarks.engine:prepare", {}),
         DEFAULT_LOOP: ("benchmarks.plain_loop:prepare_default", {}),
         TUNED_LOOP: ("benchmarks.plain_loop:prepare_tuned", _TUNED),
     }[name]

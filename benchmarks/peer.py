@@ -7,8 +7,8 @@ import torch
 from torch import distributed
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from benchmarks import torch_layers
-from benchmarks.workloads import LEARNING_RATE, STAGES, Workload
+from benchmarks import torch_bert, torch_layers
+from benchmarks.workloads import STAGES, Workload
 
 
 def prepare(workload: Workload, rank: int, meeting_file: str) -> Callable[[], float]:
@@ -18,20 +18,19 @@ def prepare(workload: Workload, rank: int, meeting_file: str) -> Callable[[], fl
     distributed.init_process_group("gloo", init_method=f"file://{meeting_file}", rank=rank, world_size=STAGES)
     if os.environ.get("PIN"):
         os.sched_setaffinity(0, cores[rank::STAGES] or cores)
-    module = torch_layers.stage(workload, rank)
-    stage = PipelineStage(module, rank, STAGES, torch.device("cpu"))
-    schedule = Schedule1F1B(stage, workload.count, loss_fn=torch.nn.functional.mse_loss)
-    optimizer = torch.optim.SGD(module.parameters(), LEARNING_RATE, fused=True)
-    data = torch.from_numpy(workload.data("targets" if rank else "inputs")).flatten(0, 1)
+    part = (torch_bert if workload.kind == "bert" else torch_layers).part(workload, rank)
+    stage = PipelineStage(part.module, rank, STAGES, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, workload.count, loss_fn=part.loss)
+    *inputs, target = (torch.from_numpy(array).flatten(0, 1) for array in part.inputs + [part.target])
 
     def step() -> float:
         losses: list = []
         if rank:
-            schedule.step(target=data, losses=losses, return_outputs=False)
+            schedule.step(target=target, losses=losses, return_outputs=False)
         else:
-            schedule.step(data)
-        optimizer.step()
-        optimizer.zero_grad()
+            schedule.step(*inputs)
+        part.update()
+        part.module.zero_grad()
         return float(torch.stack(losses).detach().mean()) if losses else 0.0
 
     return step

@@ -8,7 +8,7 @@ from typing import Dict, List, Sequence
 
 import numpy as np
 
-from benchmarks.contenders import ENGINE, start
+from benchmarks.contenders import ENGINE, PEER, start
 from benchmarks.workloads import Workload
 
 _WARM_UP_STEPS = 3
@@ -16,6 +16,7 @@ _WARM_UP_STEPS = 3
 
 def measure(workload: Workload, names: Sequence[str], rounds: int, seconds: float) -> Dict[str, List[float]]:
     """Each contender's samples per second in each round."""
+    names = [name for name in names if workload.kind != "bert" or name in (ENGINE, PEER)]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         contenders, steps, losses = [], {}, {}
         for name in names:
@@ -35,11 +36,10 @@ def measure(workload: Workload, names: Sequence[str], rounds: int, seconds: floa
         return speeds
 
 
-def row(workload: Workload, speeds: Dict[str, List[float]]) -> List[str]:
+def row(workload: Workload, names: Sequence[str], speeds: Dict[str, List[float]]) -> List[str]:
     """The engine's median speed, then its ratio to each other contender: the median, and the range over the rounds."""
     cells = [workload.name, f"{statistics.median(speeds[ENGINE]):,.0f}"]
-    for name, others in speeds.items():
-        ratios = [ours / theirs for ours, theirs in zip(speeds[ENGINE], others)]
-        if name != ENGINE:
-            cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    for name in names[1:]:
+        ratios = sorted(ours / theirs for ours, theirs in zip(speeds[ENGINE], speeds.get(name, [])))
+        cells.append(f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})" if ratios else "not run")
     return cells

@@ -1,12 +1,23 @@
 """The workloads' layers in PyTorch, with its fused attention, GELU and norms."""
 
-from typing import Any
+from typing import Any, Callable, List, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.workloads import CHANNELS, HEADS, TOKENS, WIDTH, Workload, kernel
+from benchmarks.workloads import CHANNELS, HEADS, LEARNING_RATE, TOKENS, WIDTH, Workload, kernel
+
+
+class Part(NamedTuple):
+    """One rank's share of a workload. The data is one step's, as [count, micro-batch, ...]."""
+
+    module: nn.Module
+    loss: Callable[[Any, Any], Any]
+    update: Callable[[], Any]
+    inputs: List[np.ndarray]
+    target: np.ndarray
 
 
 def linear(name: str, inputs: int, outputs: int) -> nn.Linear:
@@ -50,6 +61,8 @@ def _dense(name: str) -> nn.Module:
     return nn.Sequential(linear(name, WIDTH, WIDTH), nn.ReLU(inplace=True))
 
 
-def stage(workload: Workload, number: int) -> nn.Module:
+def part(workload: Workload, rank: int) -> Part:
     make = {"transformer": Transformer, "convolution": Convolution, "dense": _dense}[workload.kind]
-    return nn.Sequential(*[make(f"layer{layer}") for layer in workload.stage_layers(number)])
+    module = nn.Sequential(*[make(f"layer{layer}") for layer in workload.stage_layers(rank)])
+    optimizer = torch.optim.SGD(module.parameters(), LEARNING_RATE, fused=True)
+    return Part(module, functional.mse_loss, optimizer.step, [workload.data("inputs")], workload.data("targets"))

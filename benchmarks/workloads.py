@@ -14,7 +14,7 @@ CHANNELS, IMAGE_SIDE = 32, 32
 
 @dataclass(frozen=True)
 class Workload:
-    """`layers` layers of one kind, cut in the middle, trained with SGD on a squared error, all in float32."""
+    """`layers` layers of one kind, in float32. Except for BERT: cut in the middle, with SGD on a squared error."""
 
     name: str
     kind: str
@@ -38,6 +38,7 @@ WORKLOADS = {
         Workload("transformer-1x32", "transformer", 4, (TOKENS, WIDTH), 1, 32),
         Workload("convolution-8x16", "convolution", 8, (IMAGE_SIDE, IMAGE_SIDE, CHANNELS), 8, 16),
         Workload("dense-8x64", "dense", 4, (WIDTH,), 8, 64),
+        Workload("bert-mini-4x16", "bert", 4, (TOKENS,), 4, 16),
     ]
 }
 

@@ -62,7 +62,8 @@ def takes_ref(op: tf.Operation, index: int) -> bool:
 
 
 def in_v1_control_flow(op: tf.Operation) -> bool:
-    return op._get_control_flow_context() is not None or op.type in ("Switch", "Merge", "RefSwitch", "RefMerge", "Exit")
+    is_junction = op.type in ("Switch", "Merge", "RefSwitch", "RefMerge", "Exit")
+    return is_junction or control_flow_util.IsInWhileLoop(op) or control_flow_util.IsInCond(op)
 
 
 def current_device() -> str:

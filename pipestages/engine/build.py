@@ -2,9 +2,8 @@
 
 from pipestages import tfcompat
 from pipestages.engine import registry
-from pipestages.engine.dataflow import Dataflow, Rate
+from pipestages.engine.dataflow import Dataflow, Rate, in_order, sources
 from pipestages.engine.effects import EffectFinder
-from pipestages.engine.gradients import variables_behind
 from pipestages.engine.lower import Counts, Lowering
 from pipestages.engine.partition import partition
 from pipestages.engine.placement import place
@@ -61,7 +60,7 @@ def _refuse_stale_tensors(flow: Dataflow) -> None:
     """Outer tensors follow their variables from step to step, except through version 1 control flow."""
     updated = {handle for op in flow.ops if flow.effects(op).writes for handle in flow.variables(op)}
     for op in filter(tfcompat.in_v1_control_flow, flow.at(Rate.RUN)):
-        for handle in variables_behind(list(op.inputs), lambda _: True) & updated:
+        for handle in updated.intersection(t for source in in_order([op], sources) for t in source.outputs):
             raise ValueError(
                 f"{op.name} was made outside the pipeline by a version 1 conditional or loop, so it cannot follow "
                 f"{handle.op.name} from step to step. Make it inside the stage or optimizer_function that uses it, or "

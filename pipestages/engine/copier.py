@@ -6,6 +6,8 @@ from pipestages import tfcompat
 from pipestages.engine import marks, randomness
 from pipestages.engine.dataflow import Dataflow, Rate, in_order
 from pipestages.engine.effects import PURE, called_functions
+from pipestages.engine.functions import edit_calls, name_under
+from pipestages.engine.kernels import Attributes
 from pipestages.engine.position import Position
 from pipestages.tfcompat import tf
 
@@ -19,20 +21,19 @@ class Copier:
     `copies` holds, for each traced op, what to wait for to know that it has run.
     """
 
-    def __init__(
-        self,
-        flow: Dataflow,
-        seeder: randomness.Seeder,
-        step: tf.Tensor,
-        position: Optional[Position] = None,
-        parent: Optional["Copier"] = None,
-    ) -> None:
-        self._flow, self._seeder, self._step, self._position, self._parent = flow, seeder, step, position, parent
+    def __init__(self, flow: Dataflow, seeder: randomness.Seeder, step: tf.Tensor) -> None:
+        self._flow, self._seeder, self._step = flow, seeder, step
+        self._parent: Optional[Copier] = None
+        self._position = Position(copy=0, turn=0, micro_batch=0, lane=0, replica=0)
+        self._attributes: Attributes = {}
         self._values: Dict[tf.Tensor, tf.Tensor] = {}
         self.copies: Dict[tf.Operation, tf.Operation] = {}
 
-    def child(self, position: Optional[Position] = None) -> "Copier":
-        return Copier(self._flow, self._seeder, self._step, position, self)
+    def child(self, position: Optional[Position] = None, attributes: Optional[Attributes] = None) -> "Copier":
+        """A copier for one micro-batch or replica. `attributes` are added to the copies of those ops."""
+        child = Copier(self._flow, self._seeder, self._step)
+        child._parent, child._position, child._attributes = self, position or self._position, attributes or {}
+        return child
 
     def bind(self, tensors: Iterable[tf.Tensor], values: Iterable[tf.Tensor]) -> None:
         for tensor, value in zip(tensors, values):
@@ -58,12 +59,12 @@ class Copier:
     def values(self, tensors: Iterable[tf.Tensor]) -> List[tf.Tensor]:
         return [self.value(tensor) for tensor in tensors]
 
-    def copy(self, op: tf.Operation, after: Sequence[Any] = (), attributes: Optional[Dict[str, Any]] = None) -> None:
+    def copy(self, op: tf.Operation, after: Sequence[Any] = ()) -> None:
         inputs = self.values(op.inputs)
         waits = list(after) + [self.copies[need] for need in self._flow.after.get(op, ()) if need in self.copies]
         with tf.control_dependencies(waits):
             outputs = self._shortcut(op, inputs, bool(waits))
-            copy = outputs[0].op if outputs else self._copy(op, inputs, attributes or {})
+            copy = outputs[0].op if outputs else self._copy(op, inputs)
         self.bind(op.outputs, outputs or copy.outputs)
         self.copies[op] = copy
         if self._flow.effects(op) != PURE and any(called_functions(op.node_def)):
@@ -79,7 +80,6 @@ class Copier:
     def _shortcut(self, op: tf.Operation, inputs: List[tf.Tensor], waits: bool) -> List[tf.Tensor]:
         meaning, number = marks.mark_of(op)
         if meaning is marks.Meaning.REPLICA:
-            assert self._position is not None
             return [tf.identity(self._position.replica)]
         if meaning is marks.Meaning.SUM:  # only those of a value that all replicas have in common get here
             return [inputs[0] * number]
@@ -87,16 +87,18 @@ class Copier:
             return [tf.raw_ops.DeepCopy(x=inputs[0])]  # it would share the buffer that the update changes
         return inputs if op.type in _PASS_THROUGH and not waits and self._flow.rates[op] is not Rate.UPDATE else []
 
-    def _copy(self, op: tf.Operation, inputs: List[tf.Tensor], attributes: Dict[str, Any]) -> tf.Operation:
+    def _copy(self, op: tf.Operation, inputs: List[tf.Tensor]) -> tf.Operation:
         node = op.node_def
         for name in set(_DROPPED_ATTRIBUTES) & set(node.attr):
             del node.attr[name]
-        for name, value in attributes.items():
+        for name, value in self._attributes.get(op, {}).items():
             node.attr[name].CopyFrom(value)
+        if self._attributes and self._flow.rates[op] is Rate.CONSTANT:
+            node.attr["_XlaCompile"].b = True  # or a cluster would get its shapes and axes as arguments
         waits = []
         if self._flow.effects(op).draws:
-            at = self._position
-            base = randomness.base_seed(self._step, at.micro_batch if at else 0, at.replica if at else 0)
+            base = randomness.base_seed(self._step, self._position.micro_batch, self._position.replica)
             waits = self._seeder.seed(op, node, inputs, base)
+        edit_calls(node, name_under(tf.get_default_graph().get_name_scope()))
         with tf.control_dependencies(waits):
             return tfcompat.copy_op(op, node, inputs)

@@ -88,12 +88,12 @@ class Dataflow:
         initializers = [variable.initializer for variable in tf.global_variables() + tf.local_variables()]
         initializers += tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS)
         found = set(
-            in_order([op for op in initializers if op in origins], lambda op: _sources(op) if op in origins else [])
+            in_order([op for op in initializers if op in origins], lambda op: sources(op) if op in origins else [])
         )
         given = {t.op for t in self.trace.elements} | {gradient.total.op for gradient in self.trace.gradients}
         unfed = {op for op in origins if op.type == "Placeholder"} - live - given
         for op in sorted(origins, key=op_id) if unfed else ():
-            if not unfed.isdisjoint(_sources(op)):
+            if not unfed.isdisjoint(sources(op)):
                 unfed.add(op)
         return found | unfed
 
@@ -111,7 +111,7 @@ class Dataflow:
         return not is_plain or op.type == "PlaceholderWithDefault" or tfcompat.in_v1_control_flow(op)
 
     def _ordering_edges(self, op: tf.Operation) -> List[tf.Operation]:
-        """In stages, keep only the control edges that lead to an effect. The rest would tie B to W, or stage to stage."""
+        """In stages, keep only the control edges that lead to an effect. The rest would tie B to W."""
         guards = self._guards_of(op)
         for guard in guards:
             if guard not in self.trace.origins and self.effects(guard).writes:
@@ -133,7 +133,7 @@ class Dataflow:
                 self._guards[op] = [op]
             elif op.type in ("NoOp", "Identity", "ReadVariableOp") and not tfcompat.in_v1_control_flow(op):
                 self._guards[op] = list(
-                    dict.fromkeys(g for source in _sources(op) for g in self._effects_behind(source))
+                    dict.fromkeys(g for source in sources(op) for g in self._effects_behind(source))
                 )
             else:
                 self._guards[op] = []
@@ -211,7 +211,8 @@ def in_order(roots: Iterable[tf.Operation], needs: Callable[[tf.Operation], List
     return order
 
 
-def _sources(op: tf.Operation) -> List[tf.Operation]:
+def sources(op: tf.Operation) -> List[tf.Operation]:
+    """The ops that `op` has data or control edges from."""
     return [tensor.op for tensor in op.inputs] + list(op.control_inputs)
 
 

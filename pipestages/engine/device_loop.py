@@ -49,9 +49,11 @@ class DeviceLoops:
 
     def _slot(self, key: Key, switch: tf.Tensor, turn: tf.Tensor, copy: int, shared: Copier) -> tf.Tensor:
         def run_segment() -> tf.Tensor:
-            at = Position.of(self._placement, copy, turn)
-            with tf.control_dependencies(self._segment(self._program.segments[key], at, shared.child(at))):
-                return turn + 1
+            segment = self._program.segments[key]
+            with self._kernels.scope(segment) as attributes:
+                at = Position.of(self._placement, copy, turn)
+                with tf.control_dependencies(self._segment(segment, at, shared.child(at, attributes))):
+                    return turn + 1
 
         return tf.cond(switch, run_segment, lambda: turn, name=str(key))
 
@@ -86,8 +88,7 @@ class DeviceLoops:
     def _compute(
         self, segment: Segment, copier: Copier, swaps: Dict[tf.Tensor, List[tf.Operation]]
     ) -> List[tf.Operation]:
-        flow, attributes = self._flow, self._kernels.attributes(segment)
-        effects = []
+        flow, effects = self._flow, []
         for op in segment.ops:
             if op.outputs and copier.has(op.outputs[0]):
                 continue  # it arrived: an infeed element, or the result of an exchange
@@ -96,7 +97,7 @@ class DeviceLoops:
             if segment.gates.get(op) in copier.copies:
                 after.append(copier.copies[segment.gates[op]])
             with tf.device(self._own_device(op)):
-                copier.copy(op, after, attributes.get(op))
+                copier.copy(op, after)
             if state or flow.effects(op).must_run:
                 effects.append(copier.copies[op])
         return effects

@@ -31,7 +31,7 @@ def trace_gradients(
     recorder: Recorder, optimization: OptimizerFunctionOutput, last_stage: int, dtype: Any, inputs: List[tf.Tensor]
 ) -> Tuple[List[Gradient], List[Tuple[Optional[tf.Tensor], tf.Variable]]]:
     """Return the gradients, and the pairs for `apply_gradients`. `inputs` are snapshots, and get none."""
-    read = variables_behind(
+    read = _variables_behind(
         [tensor for op in recorder.origins for tensor in op.inputs], lambda t: all(t is not i for i in inputs)
     )
     with recorder.scope(Origin(Phase.FORWARD, last_stage)):
@@ -57,7 +57,7 @@ def _handle(variable: tf.Variable) -> tf.Tensor:
     return variable.op.outputs[0]
 
 
-def variables_behind(tensors: List[tf.Tensor], passes: Callable[[tf.Tensor], bool]) -> Set[tf.Tensor]:
+def _variables_behind(tensors: List[tf.Tensor], passes: Callable[[tf.Tensor], bool]) -> Set[tf.Tensor]:
     pending, seen = list(tensors), set(tensors)
     while pending:
         tensor = pending.pop()
@@ -73,7 +73,7 @@ def _passes_gradients(tensor: tf.Tensor) -> bool:
 
 def _with_zero_gradients(loss: tf.Tensor, read: Set[tf.Tensor]) -> tf.Tensor:
     """Give zeros, not None, to variables that a stage reads but the loss does not depend on."""
-    idle = read - variables_behind([loss], _passes_gradients)
+    idle = read - _variables_behind([loss], _passes_gradients)
     values = [tf.convert_to_tensor(variable) for variable in tf.trainable_variables() if _handle(variable) in idle]
     return tf.identity_n([loss] + values)[0] if values else loss
 

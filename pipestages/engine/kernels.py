@@ -1,6 +1,7 @@
 """Chooses which ops XLA compiles."""
 
-from typing import Dict, Optional
+import contextlib
+from typing import Dict, Iterator, List, Optional
 
 from pipestages import tfcompat
 from pipestages.engine.dataflow import Dataflow
@@ -9,6 +10,8 @@ from pipestages.engine.segments import Segment
 from pipestages.engine.storage import unique_name
 from pipestages.notices import report_once
 from pipestages.tfcompat import tf
+
+Attributes = Dict[tf.Operation, Dict[str, tf.AttrValue]]
 
 # XLA clamps a bad index or label where TensorFlow raises, and compiling must not change what a program does.
 _VALIDATING = ("Gather", "Scatter", "Sparse", "Segment", "EnsureShape", "InTopK", "Bincount", "TensorList", "Optional")
@@ -23,26 +26,33 @@ class Kernels:
         self._flow, self._jit = flow, jit
         if jit is None and tfcompat.onednn_is_off():
             report_once(
-                "TensorFlow was loaded without its oneDNN kernels, so pipelines use XLA where it helps instead. For full "
-                "speed import pipestages before TensorFlow, or set TF_ENABLE_ONEDNN_OPTS=1."
+                "TensorFlow was loaded without its oneDNN kernels, so pipelines use XLA where it helps instead. "
+                "For full speed import pipestages before TensorFlow, or set TF_ENABLE_ONEDNN_OPTS=1."
             )
 
-    def attributes(self, segment: Segment) -> Dict[tf.Operation, Dict[str, tf.AttrValue]]:
-        """The attributes that make TensorFlow cluster and compile the chosen ops of `segment`."""
+    @contextlib.contextmanager
+    def scope(self, segment: Segment) -> Iterator[Attributes]:
+        """Give the attributes that have the chosen ops compiled, and keep all other ops out of their clusters."""
+        cluster = {"_XlaCompile": tf.AttrValue(b=True), "_XlaScope": tf.AttrValue(s=unique_name("cluster").encode())}
+        attributes = dict.fromkeys(self._chosen(segment), cluster)
+        others = {"_XlaCompile": tf.AttrValue(b=False)} if attributes else {}
+        with tfcompat.attribute_scope(tf.get_default_graph(), others):
+            yield attributes
+
+    def _chosen(self, segment: Segment) -> List[tf.Operation]:
+        if self._jit is False or (self._jit is None and not tfcompat.IS_TF1 and not tfcompat.onednn_is_off()):
+            return []
         ops = [op for op in segment.ops if self._is_safe(op)]
-        if self._jit is None:
-            ops = [op for op in ops if _gains(op)] if tfcompat.IS_TF1 or tfcompat.onednn_is_off() else []
-        scope = tf.AttrValue(s=unique_name("cluster").encode())
-        return {op: {"_XlaCompile": tf.AttrValue(b=True), "_XlaScope": scope} for op in ops if self._jit is not False}
+        if self._jit:
+            return ops
+        # Element-wise ops gain from fusion; contractions have better kernels outside XLA. Each new shape would compile.
+        ops = [op for op in ops if not any(word in op.type for word in _CONTRACTIONS) and _has_fixed_shapes(op)]
+        return ops if any(t.shape.num_elements() >= _WORTH_FUSING for op in ops for t in op.outputs) else []
 
     def _is_safe(self, op: tf.Operation) -> bool:
         calls = any(called_functions(op.node_def))
         return self._flow.effects(op) == PURE and not calls and not any(word in op.type for word in _VALIDATING)
 
 
-def _gains(op: tf.Operation) -> bool:
-    """Element-wise ops on large tensors of fixed shape gain from fusion. Contractions have better kernels outside XLA."""
-    shapes = [tensor.shape for tensor in (*op.inputs, *op.outputs)]
-    if any(word in op.type for word in _CONTRACTIONS) or not all(shape.is_fully_defined() for shape in shapes):
-        return False
-    return any(shape.num_elements() >= _WORTH_FUSING for shape in shapes)
+def _has_fixed_shapes(op: tf.Operation) -> bool:
+    return all(tensor.shape.is_fully_defined() for tensor in (*op.inputs, *op.outputs))

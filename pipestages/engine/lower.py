@@ -105,7 +105,7 @@ class Lowering:
             return step + 1
 
     def _feed(self) -> List[tf.Tensor]:
-        """Deal one step's elements to the copies in turn. At the end of the data this fails, and so cancels the step."""
+        """Deal one step's elements to the copies in turn. The end of the data fails here, and cancels the step."""
 
         def deal(turn: tf.Tensor) -> tf.Tensor:
             dealt: Any = turn

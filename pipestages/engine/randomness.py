@@ -10,8 +10,9 @@ import random
 from typing import Any, Dict, List, Sequence, Tuple
 
 from pipestages import tfcompat
-from pipestages.engine.effects import LOOPS, STATELESS_FORMS, EffectFinder, called_functions
-from pipestages.engine.storage import Scratch, unique_name
+from pipestages.engine.effects import LOOPS, STATELESS_FORMS, EffectFinder
+from pipestages.engine.functions import edit_calls
+from pipestages.engine.storage import Scratch
 from pipestages.tfcompat import FunctionDef, NodeDef, tf
 
 _INT64 = tf.AttrValue(type=tf.int64.as_datatype_enum)
@@ -52,59 +53,48 @@ class Seeder:
     def __init__(self, ops: Sequence[tf.Operation], finder: EffectFinder) -> None:
         drawing = sorted((op for op in ops if finder.of(op).draws), key=tfcompat.op_id)
         self._numbers = {op: number for number, op in enumerate(drawing)}
-        self._finder = finder
         self._unseeded = random.SystemRandom().getrandbits(64)
 
     def seed(self, op: tf.Operation, node: NodeDef, inputs: List[tf.Tensor], base: tf.Tensor) -> List[tf.Operation]:
         """Change `node` and `inputs`, which are to copy `op`. Return the ops that the copy has to wait for."""
         if op.type in STATELESS_FORMS:
-            offset = self._offset(chosen_seeds(op), self._numbers[op])
-            inputs.insert(_make_stateless(node), base + offset)
+            inputs.insert(_make_stateless(node), base + self._offset(chosen_seeds(op), self._numbers[op]))
             return []
         # Threading a seed through nested functions would change all their signatures. Instead each random op in them
-        # finds its own variable by name, which is set here.
-        variables: List[Tuple[Scratch, Tuple[int, int]]] = []
-        self._seed_calls(node, base.device, variables)
-        return [
-            variable.assign(base + self._offset(seeds, self._numbers[op], index))
-            for index, (variable, seeds) in enumerate(variables)
-        ]
+        # finds a variable of its own by name, which is set here.
+        settings: List[tf.Operation] = []
+
+        def edit(definition: FunctionDef) -> None:
+            _keep_from_xla(definition)
+            for inner in sorted(definition.node_def, key=lambda inner: inner.name):
+                _keep_draws_in_order(inner)
+                if inner.op in STATELESS_FORMS:
+                    variable, seeds = (
+                        Scratch("seed", tf.int64, [2], base.device),
+                        (inner.attr["seed"].i, inner.attr["seed2"].i),
+                    )
+                    settings.append(variable.assign(base + self._offset(seeds, self._numbers[op], len(settings))))
+                    _draw_from_variable(definition, inner, variable.shared_name)
+
+        _keep_draws_in_order(node)
+        edit_calls(node, edit)
+        return settings
 
     def _offset(self, seeds: Tuple[int, int], *numbers: int) -> tf.Tensor:
         text = repr((seeds if any(seeds) else self._unseeded, numbers))
         return tf.constant([int(hashlib.sha256(text.encode()).hexdigest()[:15], 16), 0], tf.int64)
 
-    def _seed_calls(self, node: NodeDef, device: str, variables: List[Any]) -> None:
-        """Point `node` at seeded copies of the functions that it calls."""
-        for name in ("_XlaMustCompile", "_XlaCompile"):  # XLA draws other numbers, and cannot find a variable by name
-            if name in node.attr:
-                del node.attr[name]
-        if node.op in LOOPS:
-            node.attr["parallel_iterations"].i = 1  # iterations must take their seeds in order
-        for function in called_functions(node):
-            function.name = self._seeded_function(function.name, device, variables)
-        if tfcompat.function_definition(tf.get_default_graph(), node.op) is not None:
-            node.op = self._seeded_function(node.op, device, variables)
 
-    def _seeded_function(self, name: str, device: str, variables: List[Any]) -> str:
-        graph, definition = tf.get_default_graph(), FunctionDef()
-        definition.CopyFrom(tfcompat.function_definition(graph, name))
-        drawing = [node for node in definition.node_def if self._finder.of_node(node).draws]
-        if not drawing:
-            return name
-        with tf.name_scope(None):
-            definition.signature.name = unique_name(name + "_seeded")
-        if "_XlaMustCompile" in definition.attr:
-            del definition.attr["_XlaMustCompile"]
-        for node in sorted(drawing, key=lambda node: node.name):
-            if node.op in STATELESS_FORMS:
-                variable = Scratch("seed", tf.int64, [2], device)
-                variables.append((variable, (node.attr["seed"].i, node.attr["seed2"].i)))
-                _draw_from_variable(definition, node, variable.shared_name)
-            else:
-                self._seed_calls(node, device, variables)
-        tfcompat.add_function(graph, definition)
-        return definition.signature.name
+def _keep_draws_in_order(node: NodeDef) -> None:
+    _keep_from_xla(node)
+    if node.op in LOOPS:
+        node.attr["parallel_iterations"].i = 1
+
+
+def _keep_from_xla(node_or_function: Any) -> None:
+    """XLA draws other numbers, and cannot find a variable by name."""
+    for name in {"_XlaMustCompile", "_XlaCompile"} & set(node_or_function.attr):
+        del node_or_function.attr[name]
 
 
 def _make_stateless(node: NodeDef) -> int:

@@ -1,8 +1,8 @@
 """Keeps the traced ops, which never run themselves, from being met again in the user's graph."""
 
-from typing import List, Set
+from typing import Set
 
-from pipestages.engine.dataflow import Dataflow, Rate, in_order
+from pipestages.engine.dataflow import Dataflow, Rate, in_order, sources
 from pipestages.notices import report_once
 from pipestages.tfcompat import tf
 
@@ -30,11 +30,7 @@ def _inner_ops(flow: Dataflow) -> Set[tf.Operation]:
         op for op in flow.ops if flow.rates[op] >= Rate.MICRO_BATCH and op in origins and flow.effects(op).must_run
     }
     inner |= {tensor.op for tensor in flow.trace.elements} | {gradient.total.op for gradient in flow.trace.gradients}
-
-    def sources(op: tf.Operation) -> List[tf.Operation]:
-        return [source for source in [tensor.op for tensor in op.inputs] + list(op.control_inputs) if source in origins]
-
-    for op in in_order(origins, sources):
+    for op in in_order(origins, lambda op: [source for source in sources(op) if source in origins]):
         if not inner.isdisjoint(sources(op)):
             inner.add(op)
     return inner

@@ -161,7 +161,7 @@ def _training_outfeed(outputs: Any, optimization: OptimizerFunctionOutput, optio
         return optimization.loss
     if options.mask and len(options.mask) != len(values):
         raise ValueError(
-            f"The last stage's {len(values)} outputs and outfeed_mask's {len(options.mask)} entries need to match in size."
+            f"The last stage's outputs ({len(values)}) and outfeed_mask ({len(options.mask)}) need to match in size."
         )
     return [value for value, hidden in zip(values, options.mask or [False] * len(values)) if not hidden]
 

@@ -127,6 +127,14 @@ def function_call():
     return around(middle)
 
 
+def compiled_function():
+    def middle(h):
+        kernel, options = weight("kernel", [4, 4]), {} if IS_TF1 else {"jit_compile": True}
+        return tf.function(lambda h: tf.sin(tf.matmul(h, kernel)), autograph=False, **options)(h)
+
+    return around(middle)
+
+
 def collections():
     def first(x, ids, y):
         h = tf.matmul(x, weight("decayed", [4, 4], regularizer=lambda w: 0.1 * tf.nn.l2_loss(w)))
@@ -205,6 +213,7 @@ FEATURES = [
     loop,
     custom_gradient,
     function_call,
+    compiled_function,
     collections,
     outer_tensors,
     dynamic_shapes,

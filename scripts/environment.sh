@@ -1,0 +1,15 @@
+# Sourced by the other scripts. `install_into FOLDER PYTHON PIP_ARGUMENTS...` makes a virtual environment in the
+# checkout and installs into it, unless it did so since setup.py last changed.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+install_into() {
+  local folder=$root/$1 python=$2 stamp
+  shift 2
+  stamp=$folder/installed-$(echo "$*" | cksum | cut -d ' ' -f 1)
+  [ "$stamp" -nt "$root/setup.py" ] && return
+  echo "Installing into $folder: $*" >&2
+  [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder"
+  (cd "$root" && "$folder/bin/python" -m pip install --quiet "$@" >&2)
+  touch "$stamp"
+}
