@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, List
 if TYPE_CHECKING:
     from pipestages.collectives import CrossReplicaOptimizer, cross_replica_mean, cross_replica_sum, replica_index
     from pipestages.markers import recomputation_checkpoint
+    from pipestages.optim.precision import PrecisionPolicy
     from pipestages.options import (
         OptimizerFunctionOutput,
         OutfeedMode,
@@ -35,6 +36,7 @@ _HOMES = {
     "OutfeedQueue": "queues",
     "PipelineSchedule": "schedule",
     "PipelineStageOptions": "options",
+    "PrecisionPolicy": "optim.precision",
     "RecomputationMode": "options",
     "ReductionMethod": "options",
     "Session": "session",

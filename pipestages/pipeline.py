@@ -46,6 +46,7 @@ def pipeline(
     recompute: Union[bool, Sequence[bool]] = False,
     devices: Optional[Sequence[str]] = None,
     jit: Optional[bool] = None,
+    precision: Any = None,
     backend: Optional[str] = None,
 ) -> tf.Operation:
     """Turn a list of stages into one op that trains, or without an optimizer infers, `repeat_count` steps.
@@ -111,6 +112,10 @@ def pipeline(
         jit=_checked_switch("jit", jit),
         name=name or "pipeline",
     )
+    if precision is not None:
+        if not hasattr(precision, "applied_to"):
+            raise TypeError(f"precision must be a PrecisionPolicy, not {type(precision).__name__}.")
+        description = precision.applied_to(description, backend)
     with building_on(backend):
         return load_backend(backend).build_pipeline(description)
 

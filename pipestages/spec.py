@@ -9,6 +9,8 @@ from pipestages.schedule import PipelineSchedule, Schedule
 from pipestages.tfcompat import tf
 
 StageFunction = Callable[..., Any]
+# From the ops that the stages made and the last stage's outputs, to {new op: the op it stands for} and the new outputs.
+ForwardRewrite = Callable[[List[tf.Operation], Any], Tuple[Mapping[tf.Operation, tf.Operation], Any]]
 ALL_DEVICES = -1  # the vendor's mapping entry for a stage that places its own ops
 _MAX_COUNT = 2**31 - 1
 
@@ -51,7 +53,13 @@ class Recomputation:
 
 @dataclass(frozen=True)
 class PipelineSpec:
-    """The arguments of `pipeline()`, checked. `hints` holds the IPU memory and compiler options that were given."""
+    """The arguments of `pipeline()`, checked.
+
+    Attributes:
+        hints: the IPU memory and compiler options that were given.
+        rewrite_forward: changes the traced stages before they are differentiated. A precision policy sets it.
+        dynamic_shapes: expect shapes to vary, and so compile nothing that depends on them.
+    """
 
     stages: Tuple[Stage, ...]
     count: Union[int, tf.Tensor]
@@ -68,6 +76,8 @@ class PipelineSpec:
     jit: Optional[bool]
     hints: Mapping[str, Any]
     name: str
+    rewrite_forward: Optional[ForwardRewrite] = None
+    dynamic_shapes: bool = False
 
     @property
     def flat_device_mapping(self) -> List[int]:

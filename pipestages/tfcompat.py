@@ -7,6 +7,7 @@ from typing import Any, Callable, ContextManager, Dict, Iterator, Optional, Sequ
 import tensorflow
 from tensorflow.core.framework import function_pb2, node_def_pb2
 from tensorflow.python.framework import function as function_module
+from tensorflow.python.framework import kernels
 from tensorflow.python.ops import control_flow_util
 
 tf: Any = tensorflow.compat.v1
@@ -50,6 +51,10 @@ def in_xla_computation() -> bool:
 def op_definition(graph: tf.Graph, op_type: str) -> Any:
     """The `OpDef` of a type of op."""
     return graph._get_op_def(op_type) if hasattr(graph, "_get_op_def") else graph.op_def_for_type(op_type)
+
+
+def registered_kernels(op_type: str) -> Sequence[Any]:
+    return kernels.get_registered_kernels_for_op(op_type).kernel
 
 
 def is_ref(tensor: tf.Tensor) -> bool:

@@ -40,7 +40,7 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
         lowering = Lowering(spec, flow, program, placement, counts, Seeder(flow.ops, finder))
         with tf.control_dependencies([lowering.run()]):
             op = tf.no_op(scope)
-    registry.register(registry.BuiltPipeline(op, spec, flow, placement, lowering.step_counter, lowering.lock))
+    registry.register(registry.BuiltPipeline(op, spec, flow, program, placement, lowering.step_counter, lowering.lock))
     return op
 
 

@@ -1,7 +1,7 @@
 """Chooses which ops XLA compiles."""
 
 import contextlib
-from typing import Dict, Iterator, List, Optional
+from typing import Dict, Iterator, List
 
 from pipestages import tfcompat
 from pipestages.engine.dataflow import Dataflow
@@ -9,6 +9,7 @@ from pipestages.engine.effects import PURE, called_functions
 from pipestages.engine.segments import Segment
 from pipestages.engine.storage import unique_name
 from pipestages.notices import report_once
+from pipestages.spec import PipelineSpec
 from pipestages.tfcompat import tf
 
 Attributes = Dict[tf.Operation, Dict[str, tf.AttrValue]]
@@ -22,9 +23,9 @@ _WORTH_FUSING = 1 << 15  # elements; on smaller tensors, launching a compiled cl
 class Kernels:
     """`jit=True` compiles all that it safely can, and None only what is known to gain."""
 
-    def __init__(self, flow: Dataflow, jit: Optional[bool]) -> None:
-        self._flow, self._jit = flow, jit
-        if jit is None and tfcompat.onednn_is_off():
+    def __init__(self, flow: Dataflow, spec: PipelineSpec) -> None:
+        self._flow, self._jit, self._dynamic_shapes = flow, spec.jit, spec.dynamic_shapes
+        if spec.jit is None and tfcompat.onednn_is_off():
             report_once(
                 "TensorFlow was loaded without its oneDNN kernels, so pipelines use XLA where it helps instead. "
                 "For full speed import pipestages before TensorFlow, or set TF_ENABLE_ONEDNN_OPTS=1."
@@ -43,10 +44,12 @@ class Kernels:
         if self._jit is False or (self._jit is None and not tfcompat.IS_TF1 and not tfcompat.onednn_is_off()):
             return []
         ops = [op for op in segment.ops if self._is_safe(op)]
+        if self._dynamic_shapes or not self._jit:  # XLA compiles once for each shape that it meets
+            ops = [op for op in ops if _has_fixed_shapes(op)]
         if self._jit:
             return ops
-        # Element-wise ops gain from fusion; contractions have better kernels outside XLA. Each new shape would compile.
-        ops = [op for op in ops if not any(word in op.type for word in _CONTRACTIONS) and _has_fixed_shapes(op)]
+        # Element-wise ops gain from fusion; contractions have better kernels outside XLA.
+        ops = [op for op in ops if not any(word in op.type for word in _CONTRACTIONS)]
         return ops if any(t.shape.num_elements() >= _WORTH_FUSING for op in ops for t in op.outputs) else []
 
     def _is_safe(self, op: tf.Operation) -> bool:

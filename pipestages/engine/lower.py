@@ -53,7 +53,7 @@ class Lowering:
         reduction = Reduction(method, counts.micro_batches, placement, self._divergence.pooled)
         prefetch = spec.infeed.native.prefetch_depth if spec.infeed else 0
         self._resources = Resources(flow, program, reduction, self._slack(), prefetch)
-        self._loops = DeviceLoops(flow, program, self._resources, Kernels(flow, spec.jit))
+        self._loops = DeviceLoops(flow, program, self._resources, Kernels(flow, spec))
         self.step_counter, self.lock = StepCounter(HOST), Lock(HOST)
 
     def _slack(self) -> Optional[int]:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from pipestages.engine.dataflow import Dataflow
     from pipestages.engine.placement import Placement
     from pipestages.engine.randomness import StepCounter
+    from pipestages.engine.segments import Program
     from pipestages.engine.storage import Lock
     from pipestages.spec import PipelineSpec
 
@@ -20,6 +21,7 @@ class BuiltPipeline:
     op: tf.Operation
     spec: "PipelineSpec"
     flow: "Dataflow"
+    program: "Program"
     placement: "Placement"
     step_counter: "StepCounter"
     lock: "Lock"

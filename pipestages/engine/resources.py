@@ -66,7 +66,7 @@ class Resources:
     def begin_run(self) -> List[tf.Operation]:
         """Drop whatever a failed run left behind."""
         queues = self.feeds + [queue for queues in self.links.values() for queue in queues]
-        others = [*self.exchanges.values(), *self.latest.values(), *self.outfeeds.values()]
+        others: List[Any] = [*self.exchanges.values(), *self.latest.values(), *self.outfeeds.values()]
         return [queue.clear() for queue in queues] + [op for holder in others for op in holder.begin_run()]
 
     def begin_step(self) -> List[tf.Operation]:

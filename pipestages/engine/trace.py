@@ -56,6 +56,9 @@ def trace_pipeline(spec: PipelineSpec, placement: Placement) -> Trace:
     trace = Trace(Recorder(graph), marks.Notes(graph, spec.replicas))
     with marks.taking_notes(trace.notes), tf.control_dependencies(None):
         outputs = _trace_stages(trace, spec, placement)
+        if spec.rewrite_forward:
+            replacements, outputs = spec.rewrite_forward(list(trace.origins), outputs)
+            trace.origins.update({new: trace.origins[old] for new, old in replacements.items()})
         last = Origin(Phase.FORWARD, trace.last_stage)
         if spec.training and spec.training.optimizer_stage:
             _trace_optimizer_stage(trace, spec.training.optimizer_stage, outputs, spec.outputs)
