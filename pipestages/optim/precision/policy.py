@@ -1,0 +1,136 @@
+"""The policy itself, and its files."""
+
+import dataclasses
+import json
+import os
+import reprlib
+from pathlib import Path
+from typing import Any, Callable, Collection, Dict, Mapping, Optional, Tuple
+
+from pipestages.errors import UserError, suggest
+from pipestages.files import PathLike, atomic_write
+from pipestages.optim.precision import op_lists
+
+_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("float32", "fp32", "none", "false", "no", "off")),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class PrecisionPolicy:
+    """How a pipeline computes, apart from what it computes. The default policy changes nothing.
+
+    Attributes:
+        autocast: "bfloat16" or "float16", for the ops that the lists choose. Variables, accumulated gradients and all
+            that a stage takes and returns stay float32. float16 brings dynamic loss scaling unless a scale is set.
+        low_precision_ops, float32_ops: names of TensorFlow ops. None gives the default list, less the other one's ops.
+        fused_adam, fused_clip_norm: set `fused` on `optim.AdamW` and `optim.ClipByGlobalNorm`. None leaves it alone.
+        dynamic_shapes: micro-batches will differ in shape, so XLA is to compile only ops whose shapes are fixed.
+    """
+
+    autocast: Optional[str] = None
+    low_precision_ops: Optional[Collection[str]] = None
+    float32_ops: Optional[Collection[str]] = None
+    fused_adam: Optional[bool] = None
+    fused_clip_norm: Optional[bool] = None
+    dynamic_shapes: bool = False
+
+    def __post_init__(self) -> None:
+        low, wide = _given_list(self, "low_precision_ops"), _given_list(self, "float32_ops")
+        if low is None:
+            low = tuple(op for op in op_lists.LOW_PRECISION if op not in (wide or ()))
+        if wide is None:
+            wide = tuple(op for op in op_lists.FLOAT32 if op not in low)
+        both = [op for op in low if op in wide]
+        if both:
+            raise UserError(f"Both low_precision_ops and float32_ops hold {', '.join(both)}. Keep each op in one.")
+        for name in ("fused_adam", "fused_clip_norm", "dynamic_shapes"):
+            if not isinstance(getattr(self, name), (bool, type(None))):
+                raise UserError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        vars(self).update(autocast=_dtype_name(self.autocast), low_precision_ops=low, float32_ops=wide)
+
+    @classmethod
+    def parse(cls, value: Any) -> "PrecisionPolicy":
+        """The policy that `value` is or describes: None, a type's name, a mapping of settings, or a file."""
+        if value is None or isinstance(value, cls):
+            return value or cls()
+        if isinstance(value, Mapping):
+            from pipestages.optim.precision.reading import arguments_of
+
+            return cls(**arguments_of(value, Path()))
+        if not isinstance(value, (str, os.PathLike)) or "\0" in str(value):
+            raise UserError(f"A precision policy is a type's name, a mapping or a file, not {reprlib.repr(value)}.")
+        if str(value).strip().lower() in _DTYPES:
+            return cls(str(value))
+        path = os.path.expanduser(os.path.expandvars(str(value).strip()))
+        if not os.path.exists(path):
+            raise UserError(f"{value} is not bfloat16, float16, float32 or a policy's file.{suggest(value, _DTYPES)}")
+        return cls.load(path)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "PrecisionPolicy":
+        """Reads a JSON or YAML file, which may be Habana's gaudi_config.json."""
+        from pipestages.optim.precision.reading import arguments_of, read_settings
+
+        settings = read_settings(Path(path))
+        try:
+            return cls(**arguments_of(settings, Path(path).parent))
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+
+    def save(self, path: PathLike) -> None:
+        """Writes JSON if the name ends in .json, and otherwise YAML."""
+        import yaml
+
+        from pipestages.optim.precision.reading import FORMAT_VERSION
+
+        content = {"format_version": FORMAT_VERSION, **self.as_dict()}
+        is_json = Path(path).suffix.lower() == ".json"
+        with atomic_write(path) as file:
+            file.write(json.dumps(content, indent=2) + "\n" if is_json else yaml.safe_dump(content, sort_keys=False))
+
+    def save_op_lists(self, low_precision_path: PathLike, float32_path: PathLike) -> None:
+        """Writes one op a line, for the keys `low_precision_ops_file` and `float32_ops_file` to read."""
+        for path, ops in ((low_precision_path, self.low_precision_ops), (float32_path, self.float32_ops)):
+            with atomic_write(path) as file:
+                file.writelines(op + "\n" for op in ops or ())
+
+    def as_dict(self) -> Dict[str, Any]:
+        """The settings as JSON values, which `parse` reads back."""
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
+
+    def cast(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, a whole forward pass, with autocast. For graphs without a pipeline."""
+        from pipestages.optim.precision.pipelines import cast
+
+        return cast(self, function)
+
+    def optimizer_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` with the fused switches and float16's loss scaling. For graphs without a pipeline."""
+        from pipestages.optim.precision.update import adapted
+
+        return adapted(self, function)
+
+
+def config_value(value: Any) -> Optional[Dict[str, Any]]:
+    """The type of a config key that holds a policy. A file is read now, so that a run records what was in it."""
+    policy = PrecisionPolicy.parse(value)
+    return None if policy == PrecisionPolicy() else policy.as_dict()
+
+
+def _dtype_name(value: Any) -> Optional[str]:
+    name = str(getattr(value, "name", value)).strip().lower()
+    if name not in _DTYPES:
+        raise UserError(f"autocast is {reprlib.repr(value)}, not bfloat16, float16 or float32.{suggest(name, _DTYPES)}")
+    return _DTYPES[name]
+
+
+def _given_list(policy: PrecisionPolicy, key: str) -> Optional[Tuple[str, ...]]:
+    names = getattr(policy, key)
+    if names is None:
+        return None
+    if isinstance(names, str) or not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise UserError(f"{key} must be a list of the names of ops, not {reprlib.repr(names)}.")
+    return op_lists.checked(names, key)
