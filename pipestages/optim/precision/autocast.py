@@ -15,6 +15,8 @@ from pipestages.optim.precision import exemptions, op_lists, retyping
 from pipestages.optim.precision.policy import PrecisionPolicy
 from pipestages.tfcompat import is_tensor, nest, tf
 
+Made = Dict[tf.Operation, tf.Operation]
+
 _KEY = ("pipestages", "autocast")  # a key that is no string stays out of saved graphs
 _IDENTITIES = ("Identity", "IdentityN", "StopGradient")
 
@@ -29,17 +31,15 @@ class Autocast:
     """
 
     def __init__(self, policy: PrecisionPolicy) -> None:
-        self.dtype = tf.as_dtype(policy.autocast or "float32")
+        self.dtype = tf.as_dtype(policy.autocast)
         self.replacements: Dict[tf.Tensor, tf.Tensor] = {}
         self.low: Dict[tf.Tensor, tf.Tensor] = {}
         self.rounded: Set[tf.Tensor] = set()
         self._listed = frozenset(policy.low_precision_ops or ())
-        self._following = op_lists.FOLLOWING.difference(policy.float32_ops or ())
+        self._following = frozenset(op_lists.FOLLOWING).difference(policy.float32_ops or ())
 
-    def convert(self, ops: List[tf.Operation]) -> Dict[tf.Operation, tf.Operation]:
+    def convert(self, ops: List[tf.Operation]) -> Made:
         """Convert `ops`, which are in the order of their making. Return each new op with the old one that it serves."""
-        if self.dtype == tf.float32:
-            return {}
         retyping.check_release(self.dtype)
         keepers, made = exemptions.state_keepers(ops), {}
         for op in ops:

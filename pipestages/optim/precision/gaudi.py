@@ -4,6 +4,7 @@ from typing import Any, Dict, Iterable, List, Mapping, Set
 
 from pipestages.errors import UserError, suggest
 from pipestages.notices import report_once
+from pipestages.optim.precision.op_lists import words
 
 SWITCHES = {
     "use_fused_adam": "fused_adam",
@@ -16,8 +17,8 @@ KEYS = (AUTOCAST, LOW_PRECISION_KEY, FLOAT32_KEY, *SWITCHES)
 OLDER_KEYS = {"use_habana_mixed_precision": AUTOCAST, "hmp_bf16_ops": LOW_PRECISION_KEY, "hmp_fp32_ops": FLOAT32_KEY}
 BOOKKEEPING = ("optimum_version", "transformers_version", "hmp_is_verbose", "hmp_opt_level")
 
-_LOW_PRECISION = "add addmm bmm div dropout gelu iadd linear layer_norm matmul mm rsub softmax truediv".split()
-_FLOAT32 = "embedding nll_loss log_softmax".split()
+_LOW_PRECISION = words("add addmm bmm div dropout gelu iadd linear layer_norm matmul mm rsub softmax truediv")
+_FLOAT32 = words("embedding nll_loss log_softmax")
 
 # PyTorch's names, and the TensorFlow ops that do their work. TensorFlow builds dropout and layer_norm from general
 # arithmetic, which cannot be listed without converting all of it.

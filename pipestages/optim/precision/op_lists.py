@@ -5,17 +5,22 @@ from typing import Iterable, Tuple
 
 from pipestages.errors import UserError, suggest
 
-LOW_PRECISION = tuple("BatchMatMul Conv2D Conv2DBackpropInput Conv3D DepthwiseConv2dNative Einsum MatMul".split())
-FLOAT32 = tuple(
-    """Exp L2Loss Log LogSoftmax Mean Pow Rsqrt Softmax SoftmaxCrossEntropyWithLogits
-    SparseSoftmaxCrossEntropyWithLogits Sqrt Square SquaredDifference Sum""".split()
+
+def words(text: str) -> Tuple[str, ...]:
+    return tuple(text.split())
+
+
+LOW_PRECISION = words("BatchMatMul Conv2D Conv2DBackpropInput Conv3D DepthwiseConv2dNative Einsum MatMul")
+FLOAT32 = words(
+    "Exp L2Loss Log LogSoftmax Mean Pow Rsqrt Softmax SoftmaxCrossEntropyWithLogits "
+    "SparseSoftmaxCrossEntropyWithLogits Sqrt Square SquaredDifference Sum"
 )
 # Unless a list names them, these run in low precision when their activations already are in it. They move values, or
 # round them once.
-FOLLOWING = frozenset(
-    """Add AddN AvgPool BiasAdd Concat Elu Erf Erfc ExpandDims FusedBatchNorm Gather LeakyRelu MaxPool Maximum Minimum
-    Mul Neg Pack Pad RealDiv Relu Relu6 Reshape Select Selu Sigmoid Slice Split SplitV Squeeze StridedSlice Sub Tanh
-    Tile Transpose Unpack""".split()
+FOLLOWING = words(
+    "Add AddN AvgPool BiasAdd Concat Elu Erf Erfc ExpandDims FusedBatchNorm Gather LeakyRelu MaxPool Maximum Minimum "
+    "Mul Neg Pack Pad RealDiv Relu Relu6 Reshape Select Selu Sigmoid Slice Split SplitV Squeeze StridedSlice Sub Tanh "
+    "Tile Transpose Unpack"
 )
 _COMMON = frozenset({*LOW_PRECISION, *FLOAT32, *FOLLOWING})
 

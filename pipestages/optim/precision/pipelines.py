@@ -2,31 +2,31 @@
 
 import dataclasses
 import functools
-from typing import Any, Callable, List
+from typing import Any, Callable, List, Tuple
 
 from pipestages.backends import ENGINE
 from pipestages.errors import UserError
 from pipestages.notices import report_once
-from pipestages.optim.precision.autocast import Autocast
+from pipestages.optim.precision.autocast import Autocast, Made
 from pipestages.optim.precision.policy import PrecisionPolicy
 from pipestages.spec import PipelineSpec, Stage, StageFunction, Training
 from pipestages.tfcompat import is_tensor, nest, tf
 
 
-def with_policy(spec: PipelineSpec, backend: str) -> PipelineSpec:
-    """`spec` with its functions under `spec.precision`.
+def with_policy(policy: PrecisionPolicy, spec: PipelineSpec, backend: str) -> PipelineSpec:
+    """`spec` with its functions under `policy`.
 
-    The engine converts the stages itself, once it has traced them all. TensorFlow seeds an initializer by the number of
+    On the engine, the stages are converted once all are traced. TensorFlow seeds an initializer by the number of
     ops before it, so ops added between two stages would make the initial weights depend on the cuts. The vendor traces
     each stage into a graph of its own, where added ops are not counted.
     """
-    policy = spec.precision
     if policy == PrecisionPolicy():
         return spec
     if spec.training:
         spec = dataclasses.replace(spec, training=_training(policy, spec.training))
     if backend == ENGINE:
-        return spec
+        rewrite = functools.partial(_rewrite, policy) if policy.autocast else None
+        return dataclasses.replace(spec, rewrite_forward=rewrite, dynamic_shapes=bool(policy.dynamic_shapes))
     if policy.dynamic_shapes:
         report_once("dynamic_shapes has no effect on IPUs, which need fixed shapes.")
     return dataclasses.replace(spec, stages=tuple(_cast_stages(policy, spec.stages))) if policy.autocast else spec
@@ -35,6 +35,12 @@ def with_policy(spec: PipelineSpec, backend: str) -> PipelineSpec:
 def cast(policy: PrecisionPolicy, function: StageFunction) -> StageFunction:
     """`function`, with the ops that it makes converted as soon as it returns."""
     return _converting(policy, function, [], []) if policy.autocast else function
+
+
+def _rewrite(policy: PrecisionPolicy, ops: List[tf.Operation], outputs: Any) -> Tuple[Made, Any]:
+    autocast = Autocast(policy)
+    made = autocast.convert(ops)
+    return made, autocast.converted(outputs)
 
 
 def _cast_stages(policy: PrecisionPolicy, stages: Any) -> List[Stage]:

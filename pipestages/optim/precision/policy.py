@@ -5,11 +5,14 @@ import json
 import os
 import reprlib
 from pathlib import Path
-from typing import Any, Callable, Collection, Dict, Mapping, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Collection, Dict, Mapping, Optional, Tuple
 
 from pipestages.errors import UserError, suggest
 from pipestages.files import PathLike, atomic_write
 from pipestages.optim.precision import op_lists
+
+if TYPE_CHECKING:
+    from pipestages.spec import PipelineSpec
 
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
@@ -100,6 +103,12 @@ class PrecisionPolicy:
     def as_dict(self) -> Dict[str, Any]:
         """The settings as JSON values, which `parse` reads back."""
         return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
+
+    def applied_to(self, spec: "PipelineSpec", backend: str) -> "PipelineSpec":
+        """The description of a pipeline under this policy. `pipeline(precision=...)` calls this."""
+        from pipestages.optim.precision.pipelines import with_policy
+
+        return with_policy(self, spec, backend)
 
     def cast(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, a whole forward pass, with autocast. For graphs without a pipeline."""

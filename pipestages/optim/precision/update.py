@@ -84,9 +84,9 @@ def _check_gradients_untouched(optimizer: tf.train.Optimizer) -> None:
             OptimizerWrapper.compute_gradients,
         ):
             raise UserError(
-                f"float16 needs loss scaling, but {type(link).__name__} has a compute_gradients of its own, which would "
-                "see scaled gradients. Move that work to apply_gradients; or, if the scale does it no harm, wrap it in "
-                "optim.LossScaleOptimizer(optimizer, optim.DynamicScale())."
+                f"float16 needs loss scaling, but {type(link).__name__} has a compute_gradients of its own, which "
+                "would see scaled gradients. Move that work to apply_gradients; or, if the scale does it no harm, "
+                "wrap it in optim.LossScaleOptimizer(optimizer, optim.DynamicScale())."
             )
 
 
@@ -110,6 +110,6 @@ def _fuse_clipping(chain: List[Any], fused: bool) -> None:
         report_once("fused_clip_norm has no effect: the optimizer has no optim.ClipByGlobalNorm.")
     elif fused and not any(scaler.fuses_clipping for scaler in scalers):
         report_once(
-            "fused_clip_norm has nothing to fuse the clipping with: that takes a LossScaleOptimizer directly around it, "
-            "with no unscaled variables."
+            "fused_clip_norm has nothing to fuse the clipping with: that takes a LossScaleOptimizer directly around "
+            "it, with no unscaled variables."
         )
