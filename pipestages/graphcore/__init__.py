@@ -1,0 +1,25 @@
+"""The back end for Graphcore's TensorFlow, SDK 1.2 to 3.4. It has never run on an IPU; see docs/ipu.md."""
+
+from pipestages.graphcore.build import build_pipeline
+from pipestages.graphcore.feeds import Infeed, Outfeed
+from pipestages.graphcore.ops import (
+    apply_across_replicas,
+    cross_replica_mean,
+    cross_replica_sum,
+    recomputation_checkpoint,
+    replica_index,
+)
+from pipestages.graphcore.system import configure, use_settings
+
+__all__ = [
+    "Infeed",
+    "Outfeed",
+    "apply_across_replicas",
+    "build_pipeline",
+    "configure",
+    "cross_replica_mean",
+    "cross_replica_sum",
+    "recomputation_checkpoint",
+    "replica_index",
+    "use_settings",
+]

@@ -1,0 +1,111 @@
+"""Where the installed SDK keeps things, and what it takes. Found by inspection: its version number is never read."""
+
+import importlib
+import inspect
+from typing import Any, Callable, Dict, Mapping
+
+from pipestages.backends import VENDOR_PACKAGE
+from pipestages.errors import UserError
+
+_PIPELINING = ("ops.pipelining_ops",)
+# Each name's modules, the newest release's first.
+_HOMES = {
+    "pipeline": _PIPELINING,
+    "PipelineSchedule": _PIPELINING,
+    "PipelineStageOptions": _PIPELINING,
+    "OptimizerFunctionOutput": _PIPELINING,
+    "RecomputationMode": _PIPELINING,
+    "recomputation_checkpoint": _PIPELINING,
+    "_ALL_DEVICES": _PIPELINING,
+    "GradientAccumulationReductionMethod": ("gradient_accumulation", "optimizers.gradient_accumulation_optimizer"),
+    "IPUInfeedQueue": ("ipu_infeed_queue",),
+    "IPUOutfeedQueue": ("ipu_outfeed_queue",),
+    "IPUOutfeedMode": ("ipu_outfeed_queue",),
+    "CrossReplicaOptimizer": ("optimizers.cross_replica_optimizer",),
+    "cross_replica_sum": ("ops.cross_replica_ops",),
+    "replication_index": ("ops.replication_ops",),
+    "compile": ("ipu_compiler",),
+    "ipu_scope": ("scopes",),
+}
+_ELSEWHERE = ("config", "utils")
+# For messages only.
+_FIRST_RELEASE = {
+    "batch_serialization_iterations": "1.3",
+    "offload_activations": "1.3",
+    "offload_gradient_accumulation_buffers": "1.3",
+    "offload_weights": "1.3",
+    "prefetch_depth": "1.3",
+    "replicated_optimizer_state_sharding": "1.3",
+    "replicated_weight_sharding": "1.3",
+    "gradient_accumulation_dtype": "1.4",
+    "recomputation_mode": "1.4",
+    "wait_for_completion": "2.0",
+    "slice_options": "2.3",
+    "buffer_depth": "2.4",
+    "optimise_latency": "2.5",
+    "reduction_method": "2.5",
+}
+
+
+def find(name: str) -> Any:
+    """The vendor's object of that name, or None if this release has none."""
+    for home in _HOMES.get(name, _ELSEWHERE):
+        try:
+            module = importlib.import_module(f"{VENDOR_PACKAGE}.{home}")
+        except ModuleNotFoundError as error:
+            if not (error.name or "").endswith("ipu." + home):
+                raise
+        else:
+            if hasattr(module, name):
+                return getattr(module, name)
+    return None
+
+
+def get(name: str) -> Any:
+    found = find(name)
+    if found is None:
+        raise UserError(f"The installed Graphcore SDK has no {name}. pipestages knows the releases 1.2 to 3.4.")
+    return found
+
+
+def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+def takes(name: str, parameter: str) -> bool:
+    return parameter in parameters(get(name))
+
+
+def accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Dict[str, Any]:
+    """`keywords` without those that are None. One that `function` lacks is refused."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    for name in given:
+        if name not in parameters(function):
+            raise refusal(name, _FIRST_RELEASE.get(name, "3.4"))
+    return given
+
+
+def call(symbol: str, **keywords: Any) -> Any:
+    """Call by keyword, since releases insert parameters in the middle. None stands for the vendor's default."""
+    function = get(symbol)
+    return function(**accepted(function, keywords))
+
+
+def refusal(option: str, release: str, way_out: str = "Leave it out") -> UserError:
+    return UserError(f"The installed Graphcore SDK cannot honour {option}. {way_out}, or use SDK {release} or later.")
+
+
+def has_concurrent_stages() -> bool:
+    """They came in 2.2, with the mapping entry for all devices."""
+    return find("_ALL_DEVICES") is not None
+
+
+def has_tensor_counts() -> bool:
+    """They came in 2.3, whose only mark on a signature is this option."""
+    return takes("PipelineStageOptions", "slice_options")
+
+
+def queues_need_replicas() -> bool:
+    """Up to 2.0, a queue has to be told the number of replicas. 2.1 keeps the parameter, but with no default count."""
+    parameter = parameters(get("IPUOutfeedQueue")).get("replication_factor")
+    return parameter is not None and parameter.default is not None

@@ -1,0 +1,61 @@
+"""Stages as the vendor gets them: watched for what it would accept in silence and then compute otherwise."""
+
+import contextlib
+from typing import Any, Iterator, List
+
+from pipestages.notices import report_once
+from pipestages.portability.finding import listed, refuse
+from pipestages.portability.operations import op_types
+from pipestages.portability.values import output_findings, write_finding
+from pipestages.spec import PipelineSpec, StageFunction
+from pipestages.tfcompat import tf
+
+_WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter", "ResourceStridedSlice")
+_LOSSES = (tf.GraphKeys.LOSSES, tf.GraphKeys.REGULARIZATION_LOSSES)
+
+
+def watched_stages(spec: PipelineSpec) -> List[Any]:
+    entries = []
+    for number, stage in enumerate(spec.stages):
+        functions = [_watched(spec, number, function) for function in stage.functions]
+        entries.append(functions if stage.concurrent else functions[0])
+    return entries
+
+
+@contextlib.contextmanager
+def refusing_writes(title: str) -> Iterator[None]:
+    """The vendor raises nothing when code that runs for each micro-batch writes a variable; the result is undefined."""
+    graph = tf.get_default_graph()
+    first = len(graph.get_operations())
+    yield
+    initializers = {variable.initializer for variable in tf.global_variables() + tf.local_variables()}
+    writes = [
+        op.name
+        for op in graph.get_operations()[first:]
+        if any(tensor.dtype == tf.resource for tensor in op.inputs)
+        and op not in initializers
+        and any(kind.startswith(_WRITES) for kind in op_types(graph, op.node_def))
+    ]
+    refuse([write_finding(title, f"variables, in {listed(writes)}")] if writes else [])
+
+
+def _watched(spec: PipelineSpec, number: int, function: StageFunction) -> StageFunction:
+    title, is_last = f"stage {number}", number == len(spec.stages) - 1
+
+    def stage(*arguments: Any, **keywords: Any) -> Any:
+        losses = _count_losses()
+        with refusing_writes(title):
+            outputs = function(*arguments, **keywords)
+        refuse(output_findings(spec, title, is_last, outputs))
+        if not is_last and _count_losses() > losses:
+            report_once(
+                f"Stage {number} adds to a collection of losses, which on IPUs no later stage sees. They count only if "
+                "the stage returns them."
+            )
+        return outputs
+
+    return stage
+
+
+def _count_losses() -> int:
+    return sum(len(tf.get_collection(key)) for key in _LOSSES)

@@ -1,0 +1,82 @@
+"""`check_portable`: all the checks, on a pipeline that the engine has traced."""
+
+from typing import Dict, Iterator, List
+
+from pipestages.engine.dataflow import Dataflow
+from pipestages.engine.effects import variable_of
+from pipestages.engine.registry import BuiltPipeline, built_pipelines
+from pipestages.errors import UserError
+from pipestages.portability.finding import Finding, listed
+from pipestages.portability.limits import LOSS_WEIGHT, ipu_count, spec_findings
+from pipestages.portability.operations import operation_findings
+from pipestages.portability.scopes import capture_findings, variable_findings
+from pipestages.portability.values import feed_findings, output_findings, write_finding
+from pipestages.tfcompat import tf
+
+
+def check_portable(op: tf.Operation, *, io_tiles: bool = False) -> List[Finding]:
+    """What Graphcore's SDK 3.4 would refuse in this pipeline, and after that what it would do differently.
+
+    Args:
+        op: what `pipeline()` returned on the engine.
+        io_tiles: the IPUs will have I/O tiles, with which Grouped takes other counts.
+    """
+    built = _find(op)
+    spec, flow = built.spec, built.flow
+    findings = [
+        *spec_findings(spec, io_tiles),
+        *([] if flow.trace.loss_weight is None else [LOSS_WEIGHT]),
+        *_neighbours(built),
+        *_feeds(flow),
+        *_outputs(built),
+        *capture_findings(built),
+        *variable_findings(built),
+        *_writes(flow),
+        *operation_findings(flow, trains=spec.training is not None),
+    ]
+    return sorted(findings, key=lambda finding: not finding.refused)
+
+
+def _find(op: tf.Operation) -> BuiltPipeline:
+    if not isinstance(op, tf.Operation):
+        raise TypeError(f"check_portable takes the op that pipeline() returned, not {type(op).__name__}.")
+    for built in built_pipelines(op.graph):
+        if built.op is op:
+            return built
+    raise UserError(
+        f"{op.name} is not an op that pipeline() returned on the engine, whose trace check_portable reads. "
+        "On Graphcore's TensorFlow, build the pipeline and its queues with backend='engine' to check it."
+    )
+
+
+def _neighbours(built: BuiltPipeline) -> Iterator[Finding]:
+    own = ipu_count(built.spec)
+    for other in built_pipelines(built.op.graph):
+        if ipu_count(other.spec) != own:
+            yield Finding(
+                "ipu_count",
+                f"This pipeline takes {own} IPUs, but {other.op.name} in the same graph takes {ipu_count(other.spec)}, "
+                "and an IPU device has one size. Give each a graph or a device_ordinal of its own.",
+            )
+
+
+def _feeds(flow: Dataflow) -> Iterator[Finding]:
+    yield from feed_findings("the infeed", flow.trace.elements)
+    for enqueue in flow.trace.notes.enqueues:
+        yield from feed_findings(f"the outfeed of {flow.place_of(enqueue.op)}", enqueue.tensors)
+
+
+def _outputs(built: BuiltPipeline) -> Iterator[Finding]:
+    trace = built.flow.trace
+    inner = len(trace.calls) - len(built.spec.stages[-1].functions)
+    for number, (title, (_, outputs)) in enumerate(zip(trace.titles, trace.calls)):
+        yield from output_findings(built.spec, title, number >= inner, outputs)
+
+
+def _writes(flow: Dataflow) -> Iterator[Finding]:
+    written: Dict[str, List[str]] = {}
+    for handle, ops in flow.state.items():
+        for op in ops:
+            if any(variable_of(op.inputs[index]) is handle for index in flow.effects(op).writes):
+                written.setdefault(flow.place_of(op), []).append(handle.op.name)
+    return (write_finding(title, listed(names)) for title, names in written.items())

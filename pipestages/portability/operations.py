@@ -1,0 +1,62 @@
+"""Ops that an IPU cannot compile, or that behave otherwise on it."""
+
+from typing import Dict, Iterator, List, Set
+
+from pipestages import tfcompat
+from pipestages.engine.dataflow import Dataflow
+from pipestages.engine.effects import LOOPS, STATELESS_FORMS, called_functions
+from pipestages.engine.recorder import Phase
+from pipestages.portability.finding import Finding, listed
+from pipestages.tfcompat import NodeDef, tf
+
+_SHAPED_BY_VALUES = {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition", "ListDiff", "Bincount"}
+_ON_THE_HOST = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "IteratorGetNext", "LookupTableFindV2", "ReadFile"}
+_CHECKS = {"Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2", "Print"}
+_MISSING_DTYPES = (tf.float64, tf.bfloat16, tf.complex64, tf.complex128)
+_ADVICE = {
+    "dynamic_shape": "IPUs need fixed shapes, but values decide the shape of {}. Mask with zeros instead.",
+    "host_op": "only the host can run {}. Move that work into the dataset, or behind the outfeed.",
+    "dtype": "IPUs lack the type of {}. Compute in float32 or float16.",
+    "unbounded_loop": "IPUs train only through bounded loops. Give maximum_iterations to {}.",
+    "random": "IPUs draw other numbers for {}, which depend on the layout and do not continue after a resume.",
+    "check": "IPUs leave out {}, so the step goes on regardless. Outfeed the value and look at that.",
+}
+_STILL_RUNS = ("random", "check")
+
+
+def operation_findings(flow: Dataflow, trains: bool) -> Iterator[Finding]:
+    """One finding for each kind of op in each of the user's functions."""
+    live = set(flow.ops)
+    for title, ops in flow.trace.recorder.made:
+        names: Dict[str, List[str]] = {}
+        for op in (op for op in ops if op in live or op.type == "RandomShuffle"):  # which the engine has replaced
+            for kind in _kinds(op, flow, trains):
+                names.setdefault(kind, []).append(op.name)
+        for kind, found in names.items():
+            yield Finding(kind, f"In {title}: {_ADVICE[kind].format(listed(found))}", refused=kind not in _STILL_RUNS)
+
+
+def op_types(graph: tf.Graph, node: NodeDef) -> Set[str]:
+    """The type of `node`, and those of all the ops in the functions that it calls."""
+    types = {node.op}
+    for name in [node.op] + [function.name for function in called_functions(node)]:
+        definition = tfcompat.function_definition(graph, name)
+        for inner in () if definition is None else definition.node_def:
+            types |= op_types(graph, inner)
+    return types
+
+
+def _kinds(op: tf.Operation, flow: Dataflow, trains: bool) -> List[str]:
+    types, phase = op_types(op.graph, op.node_def), flow.trace.origins[op].phase
+    is_loop = op.type in LOOPS and phase is Phase.FORWARD
+    applies = {
+        # Gradients only repeat the shapes and types of the stages, and the engine adds ops of its own among them.
+        "dynamic_shape": phase is not Phase.BACKWARD and types & _SHAPED_BY_VALUES,
+        "host_op": types & _ON_THE_HOST,
+        "dtype": phase is not Phase.BACKWARD and any(tensor.dtype in _MISSING_DTYPES for tensor in op.outputs),
+        # A loop's inputs begin with its counter and its bound.
+        "unbounded_loop": trains and is_loop and tf.get_static_value(op.inputs[1]) == -1,
+        "random": types.intersection(STATELESS_FORMS) or flow.effects(op).unseedable,
+        "check": types & _CHECKS,
+    }
+    return [kind for kind, found in applies.items() if found]

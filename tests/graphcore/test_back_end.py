@@ -1,0 +1,149 @@
+"""Choosing the Graphcore back end, and what it does on any release."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import pipestages as ps
+from pipestages import backends
+from pipestages.errors import UserError
+from pipestages.tfcompat import tf
+from tests.graphcore.model import RATE, Program, X, assert_close, first, last, plain_loop, sgd
+
+
+def test_the_vendors_build_is_chosen_unless_the_engine_is_forced(install, monkeypatch):
+    assert backends.choose_backend() == "engine"
+    install()
+    assert (backends.choose_backend(), backends.choose_backend("engine")) == ("graphcore", "engine")
+    monkeypatch.setenv(backends.VARIABLE, " Engine ")
+    assert backends.choose_backend() == "engine"
+
+
+def test_a_declared_stand_in_is_used_only_when_forced(install, monkeypatch):
+    install()
+    setattr(sys.modules[backends.VENDOR_PACKAGE], backends.STAND_IN, True)
+    assert backends.choose_backend() == "engine"
+    monkeypatch.setenv(backends.VARIABLE, "graphcore")
+    assert backends.choose_backend() == "graphcore"
+
+
+@pytest.mark.parametrize("name, phrase", [("graphcore", "has no tensorflow.python.ipu"), ("grafcore", "Did you mean")])
+def test_forcing_what_is_not_there_is_a_users_mistake(monkeypatch, name, phrase):
+    monkeypatch.setenv(backends.VARIABLE, name)
+    with pytest.raises(UserError, match=f"PIPESTAGES_BACKEND.*{phrase}"):
+        ps.OutfeedQueue()
+
+
+def test_a_broken_vendor_build_does_not_fall_back_to_the_engine(monkeypatch):
+    def import_module(name):
+        raise ModuleNotFoundError("No module named 'popdist'", name="popdist")
+
+    monkeypatch.setattr(backends.importlib, "import_module", import_module)
+    with pytest.raises(ImportError, match="popdist"):
+        backends.choose_backend()
+
+
+def test_inside_a_compiled_computation_it_does_not_compile_again(install):
+    sdk = install("1.4")
+    program = Program.__new__(Program)
+    program.infeed, program.outfeed = ps.InfeedQueue(tf.data.Dataset.from_tensor_slices(X)), ps.OutfeedQueue()
+    queues = {"infeed_queue": program.infeed, "outfeed_queue": program.outfeed}
+    with sdk.ipu_scope("/device:IPU:0"):
+        program.op = sdk.compile(
+            lambda rate: ps.pipeline([first, last], 4, inputs=rate, optimizer_function=sgd, replicas=2, **queues),
+            [RATE],
+        )
+    assert_close(program.run()[0], plain_loop(replicas=2)[0])
+    assert len(sdk.calls["compile"]) == 1
+
+
+def test_stages_join_replicas_and_use_further_outfeeds(install):
+    install("2.0")
+    extra = ps.OutfeedQueue("last")
+
+    def join(x):
+        extra.enqueue({"replica": ps.replica_index()})
+        return ps.cross_replica_sum(x), ps.cross_replica_mean(x, 2)
+
+    program = Program([tf.identity, join], 2, X[:, 0], inputs=None, optimizer_function=None, replicas=4)
+    sums, means = program.run()[1]
+    assert_close(sums, np.repeat(X[:8, 0].reshape(2, 4).sum(axis=1), 4).reshape(2, 4))
+    assert_close(means, np.repeat(X[:8, 0].reshape(4, 2).mean(axis=1), 2).reshape(2, 4))
+    with tf.Session() as session:
+        assert session.run(extra.dequeue())["replica"].tolist() == [0, 1, 2, 3]
+
+
+def test_outside_a_pipeline_the_collectives_change_nothing(install):
+    install()
+    with tf.Session() as session:
+        assert session.run([ps.cross_replica_sum(2.0), ps.cross_replica_mean(3.0), ps.replica_index()]) == [2, 3, 0]
+
+
+def test_concurrent_functions_get_the_same_arguments(install):
+    install()
+    stages = [[lambda x: x + 1, lambda x: x * 2], lambda u, v: u - v]
+    program = Program(stages, 2, inputs=None, optimizer_function=None, device_mapping=[[0, 1], 0])
+    assert_close(program.run()[1], [1 - X[:2]])
+
+
+def unshared(rate, loss):
+    return ps.OptimizerFunctionOutput(tf.train.GradientDescentOptimizer(rate), ps.cross_replica_mean(loss) * 0 + loss)
+
+
+def counted(x):
+    tf.get_variable("seen", initializer=0.0, trainable=False).assign_add(1.0)
+    return x
+
+
+REFUSED = {
+    "loss_weight": {"optimizer_function": lambda rate, loss: sgd(rate, loss, loss_weight=2.0)},
+    "devices": {"devices": ["/CPU:0"]},
+    "jit": {"jit": False},
+    "GPipe": {"pipeline_schedule": "GPipe"},
+    "recompute differs": {"recompute": [True, False]},
+    "optimizer_stage": {"optimizer_function": None, "optimizer_stage": lambda *outputs: outputs},
+    "multiple of 4": {"count": 6},
+    "at least two": {"stages": [first]},
+    "int64": {"data": np.arange(8, dtype=np.int64)},
+    "optimizer_function writes": {"optimizer_function": lambda rate, loss: sgd(rate, counted(loss))},
+    "Stage 0 writes": {"stages": [lambda rate, x: first(rate, counted(x)), last]},
+    "stage 0 cannot return a value of type list": {"stages": [lambda rate, x: (rate, [x, x]), last]},
+    "drift apart": {
+        "replicas": 2,
+        "stages": [first, lambda rate, hidden, x: last(rate, hidden, ps.cross_replica_mean(x))],
+        "optimizer_function": lambda rate, loss: ps.OptimizerFunctionOutput(tf.train.AdagradOptimizer(rate), loss),
+    },
+}
+
+
+@pytest.mark.parametrize("phrase", REFUSED)
+def test_what_an_ipu_cannot_honour_is_refused_by_name(install, phrase):
+    install()
+    with pytest.raises(UserError, match=phrase):
+        Program(**REFUSED[phrase])
+
+
+def test_a_cross_replica_op_on_the_way_to_the_loss_does_not_join_the_gradients(install):
+    install()
+    with pytest.raises(UserError, match="drift apart"):
+        Program(replicas=2, optimizer_function=unshared)
+
+
+def test_the_vendors_own_cross_replica_optimizer_is_accepted(install):
+    sdk = install()
+
+    def optimizer_function(rate, loss):
+        return ps.OptimizerFunctionOutput(sdk.CrossReplicaOptimizer(tf.train.GradientDescentOptimizer(rate)), loss)
+
+    assert_close(Program(replicas=2, optimizer_function=optimizer_function).run()[0], plain_loop(replicas=2)[0])
+
+
+def test_a_loss_that_later_stages_cannot_see_is_reported(install, caplog):
+    def regularized(rate, x):
+        tf.losses.add_loss(tf.reduce_sum(x))
+        return first(rate, x)
+
+    install()
+    Program([regularized, last])
+    assert "Stage 0 adds to a collection of losses" in caplog.text

@@ -1,0 +1,69 @@
+"""The command line and the estimator, on the Graphcore back end."""
+
+import json
+
+import numpy as np
+import pytest
+
+from estimators import IPUPipelineEstimator, IPURunConfig, RunConfig
+from pipestages.run.cli import main
+from tests.estimators import helpers
+from tests.graphcore.test_configuration import last_options, own_options
+
+TINY_RESNET = """
+model: resnet
+model_size: 8
+dataset: digits
+precision: "32.32"
+pipeline_splits: [stage2/unit1]
+micro_batch_size: 32
+gradient_accumulation_count: 2
+replicas: 2
+num_train_steps: 3
+abs_learning_rate: 0.05
+available_memory_proportion: [0.3]
+progress_bar: no
+"""
+
+
+@pytest.fixture
+def resnet(tmp_path):
+    path = tmp_path / "tiny.yml"
+    path.write_text(TINY_RESNET)
+    return [str(path), "--output", str(tmp_path / "out")]
+
+
+def test_the_command_line_trains_and_evaluates_a_resnet(install, resnet, tmp_path):
+    sdk = install("3.4")
+    assert main(["train", *resnet, "--set", "enable_conv_dithering=yes", "--set", "prefetch_depth=7"]) == 0
+    results = json.loads((tmp_path / "out" / "results.json").read_text())
+    assert results["steps"] == 3 and results["evaluated"] and np.isfinite(results["metrics"]["loss"])
+    training, evaluation = sdk.calls["pipeline"]
+    assert training["optimizer_function"] and not evaluation["optimizer_function"]
+    assert training["forward_propagation_stages_poplar_options"][0].matmul_options["availableMemoryProportion"] == "0.3"
+    assert sdk.calls["IPUInfeedQueue"][0]["prefetch_depth"] == 7
+    assert last_options(sdk).convolutions.poplar_options == {"enableConvDithering": "true"}
+    assert last_options(sdk).auto_select_ipus == 4
+
+
+def test_a_resnet_on_the_oldest_release_equals_its_plain_loop(install, resnet):
+    sdk = install("1.2")
+    assert main(["verify", *resnet, "--steps", "2"]) == 0
+    assert len(sdk.calls["pipeline"]) == 1
+
+
+@pytest.mark.parametrize("release, has_options", [("1.2", True), ("2.1", False), ("3.4", True)])
+def test_the_estimator_trains_evaluates_and_predicts(install, tmp_path, release, has_options):
+    sdk = install(release)
+    settings = IPURunConfig(4, own_options(sdk, 4) if has_options else None, num_replicas=2, num_shards=2)
+    estimator = IPUPipelineEstimator(
+        helpers.model_fn, tmp_path, RunConfig(settings), {"pipeline_schedule": "Interleaved"}
+    )
+    estimator.train(helpers.data(), steps=4)
+    (a, b), _ = helpers.plain_training(2, replicas=2)
+    np.testing.assert_allclose(helpers.weights(estimator), [a, b], rtol=1e-5)
+    loss = np.mean((helpers.X[:8] * a * b - helpers.Y[:8]) ** 2)
+    assert estimator.evaluate(helpers.data(), steps=4)["loss"] == pytest.approx(loss, rel=1e-4)
+    predicted = [row["p"] for row in estimator.predict(helpers.data(), num_predictions=5)]
+    np.testing.assert_allclose(predicted, helpers.X[:5] * a * b, rtol=1e-5)
+    assert len(sdk.calls["pipeline"]) == 3
