@@ -12,12 +12,14 @@ from benchmarks.workloads import STAGES, Workload
 
 ENGINE, PEER, DEFAULT_LOOP, TUNED_LOOP = "pipestages", "torch 1F1B", "default loop", "tuned loop"
 _TUNED = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_OVERRIDE_GLOBAL_THREADPOOL": "1"}  # the latter lets it try several pools
+# Loopback only; and an allocator that keeps its pages, which makes the peer faster.
+_PEER = {"GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
 
 class Contender:
     def __init__(self, name: str, commands: Sequence[Sequence[str]], variables: Dict[str, str], log: Path) -> None:
         self.name, self.log = name, log
-        environment = {key: value for key, value in os.environ.items() if key != "TF_ENABLE_ONEDNN_OPTS"}
+        environment = {key: value for key, value in os.environ.items() if key not in _TUNED}
         with open(log, "w") as errors:
             self._processes = [
                 subprocess.Popen(
@@ -53,7 +55,7 @@ def start(name: str, workload: Workload, folder: Path) -> Contender:
     if name == PEER:
         meeting = json.dumps(str(folder / workload.name))
         commands = [["benchmarks.peer:prepare", workload.name, str(rank), meeting] for rank in range(STAGES)]
-        return Contender(name, commands, {"GLOO_SOCKET_IFNAME": "lo"}, log)
+        return Contender(name, commands, _PEER, log)
     target, variables = {
         ENGINE: ("benchmarks.bert_mini:prepare" if workload.kind == "bert" else "benchmarks.engine:prepare", {}),
         DEFAULT_LOOP: ("benchmarks.plain_loop:prepare_default", {}),

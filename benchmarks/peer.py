@@ -16,8 +16,7 @@ def prepare(workload: Workload, rank: int, meeting_file: str) -> Callable[[], fl
     torch.set_num_threads(max(len(cores) // STAGES, 1))
     torch.set_flush_denormal(True)  # as TensorFlow does
     distributed.init_process_group("gloo", init_method=f"file://{meeting_file}", rank=rank, world_size=STAGES)
-    if os.environ.get("PIN"):
-        os.sched_setaffinity(0, cores[rank::STAGES] or cores)
+    os.sched_setaffinity(0, cores[rank::STAGES] or cores)
     part = (torch_bert if workload.kind == "bert" else torch_layers).part(workload, rank)
     stage = PipelineStage(part.module, rank, STAGES, torch.device("cpu"))
     schedule = Schedule1F1B(stage, workload.count, loss_fn=part.loss)

@@ -1,10 +1,11 @@
 """Plain TensorFlow: one graph op that accumulates the micro-batches' gradients in a `tf.while_loop`, then updates."""
 
 import contextlib
-import itertools
+import functools
 import os
+import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Callable, List
 
 from benchmarks import tf_layers
@@ -19,6 +20,7 @@ class Settings:
     xla: bool = False
     intra_op_threads: int = 0
     inter_op_threads: int = 0
+    rewrites_off: bool = False  # as in ps.Session
 
 
 def _model(workload: Workload, x: Any, target: Any) -> Any:
@@ -64,6 +66,9 @@ def _prepare(workload: Workload, settings: Settings) -> Callable[[], float]:
             inter_op_parallelism_threads=settings.inter_op_threads,
             use_per_session_threads=bool(settings.inter_op_threads),
         )
+        if settings.rewrites_off:
+            rewrites = config.graph_options.rewrite_options
+            rewrites.remapping = rewrites.arithmetic_optimization = rewrites.OFF
         session = tf.Session(config=config)
         session.run([tf.global_variables_initializer(), iterator.initializer])
     return lambda: float(session.run(loss))
@@ -74,18 +79,20 @@ def prepare_default(workload: Workload) -> Callable[[], float]:
 
 
 def prepare_tuned(workload: Workload) -> Callable[[], float]:
-    """With oneDNN, and the fastest of all combinations of XLA and thread pools."""
+    """With oneDNN, and the fastest thread pools, graph rewrites and XLA setting, found in that order."""
 
+    @functools.lru_cache(maxsize=None)
     def best_time(settings: Settings) -> float:
         step, times = _prepare(workload, settings), []
-        for _ in range(4):
+        step()
+        while len(times) < 2 or sum(times) < 0.5:
             start = time.perf_counter()
             step()
             times.append(time.perf_counter() - start)
-        return min(times)
+        return statistics.median(times)
 
     cores = os.cpu_count() or 1
-    pools = [(1, cores), (cores, 1), (cores, cores)]
-    best = min((Settings(xla, *pool) for xla, pool in itertools.product((False, True), pools)), key=best_time)
-    print(f"{workload.name}: the tuned loop uses {best}")
+    best = min((Settings(False, *pool) for pool in [(1, cores), (cores, 1), (cores, cores)]), key=best_time)
+    best = min(best, replace(best, rewrites_off=True), key=best_time)
+    best = min(best, replace(best, xla=True), key=best_time)
     return _prepare(workload, best)

@@ -52,6 +52,8 @@ __all__ = sorted(_HOMES)
 # TensorFlow reads this once, as it loads, and leaves its fastest CPU kernels off on many processors without it.
 if "tensorflow" not in sys.modules:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+# Without this the first session of a process fixes the threads inside kernels for all later ones.
+os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
 
 
 class _LazyModule(types.ModuleType):

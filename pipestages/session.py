@@ -1,10 +1,11 @@
 """A session that is set up for the pipelines in its graph."""
 
 import os
-from typing import Any, Optional
+from typing import Any, Optional, Sequence
 
 from pipestages.backends import prepare_devices
-from pipestages.engine.registry import built_pipelines
+from pipestages.engine.registry import BuiltPipeline, built_pipelines
+from pipestages.schedule import PipelineSchedule
 from pipestages.tfcompat import tf
 
 
@@ -30,21 +31,36 @@ def session_config(graph: tf.Graph, base: Optional[tf.ConfigProto] = None) -> tf
     config = tf.ConfigProto()
     if base is not None:
         config.CopyFrom(base)
-    placements = [built.placement for built in built_pipelines(graph)]
-    if not placements:
+    pipelines = built_pipelines(graph)
+    if not pipelines:
         return config
-    devices = [tf.DeviceSpec.from_string(name) for placement in placements for name in placement.names]
+    devices = [tf.DeviceSpec.from_string(name) for built in pipelines for name in built.placement.names]
     cpus = 1 + max((device.device_index or 0 for device in devices if device.device_type == "CPU"), default=0)
     config.device_count["CPU"] = max(cpus, config.device_count["CPU"])
     if any(device.device_type not in ("CPU", None) for device in devices):
         config.allow_soft_placement = True  # some ops have CPU kernels only
-        return config
-    # With a core or less for each device, splitting a kernel over threads only adds hand-overs.
-    cores, loops = _cores(), max(placement.loops for placement in placements)
-    config.intra_op_parallelism_threads = config.intra_op_parallelism_threads or (cores if cores > loops else 1)
-    config.inter_op_parallelism_threads = config.inter_op_parallelism_threads or max(min(cores, loops), 2)
-    config.use_per_session_threads = not config.session_inter_op_thread_pool
+    else:
+        _tune_for_cpu(config, pipelines)
     return config
+
+
+def _tune_for_cpu(config: tf.ConfigProto, pipelines: Sequence[BuiltPipeline]) -> None:
+    # With a core or less for each device, splitting a kernel over threads only adds hand-overs.
+    cores, busy = _cores(), max(map(_busy_devices, pipelines))
+    config.intra_op_parallelism_threads = config.intra_op_parallelism_threads or (cores if cores > busy else 1)
+    config.inter_op_parallelism_threads = config.inter_op_parallelism_threads or max(min(cores, busy), 2)
+    config.use_per_session_threads = not config.session_inter_op_thread_pool
+    rewrites = config.graph_options.rewrite_options
+    if any(built.spec.training for built in pipelines):
+        # Training keeps most intermediate values, so fused kernels save little, and they repack weights at every call.
+        # Without them, and without reordered sums, the rounding does not depend on what is stashed either.
+        rewrites.remapping = rewrites.remapping or rewrites.OFF
+        rewrites.arithmetic_optimization = rewrites.arithmetic_optimization or rewrites.OFF
+
+
+def _busy_devices(built: BuiltPipeline) -> int:
+    takes_turns = built.spec.training and built.spec.schedule is PipelineSchedule.Sequential
+    return built.placement.copies if takes_turns else built.placement.loops
 
 
 def _cores() -> int:
