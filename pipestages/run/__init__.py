@@ -3,7 +3,7 @@
 Importing this package loads no TensorFlow, so a mistake in a config is reported at once.
 """
 
-from pipestages.run import values
+from pipestages import values
 from pipestages.run.config import Config
 from pipestages.run.keys import Key, Role
 from pipestages.run.model import Examples, Mode, Model, Program

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, Callable, NoReturn, Optional, Sequence
 
 import pipestages
+from pipestages import values
 from pipestages.errors import UserError
-from pipestages.run import console, values
+from pipestages.run import console
+from pipestages.run.bench import add_bench_command
 from pipestages.run.failures import RunFailed, Stopped
 from pipestages.run.job import DEFAULT_CONFIG, Job, load_job
 from pipestages.run.reader import parse_override
@@ -105,6 +107,7 @@ def _parser() -> argparse.ArgumentParser:
         default=1e-4,
         help="difference allowed, as a share of a variable's update (default: %(default)s)",
     )
+    add_bench_command(commands)
     return parser
 
 

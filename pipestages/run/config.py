@@ -3,6 +3,7 @@
 import reprlib
 from typing import Any, Dict, FrozenSet, Iterable, Iterator, List, Mapping, Optional
 
+from pipestages.documents import normal_spelling
 from pipestages.errors import UserError, suggest
 from pipestages.run.keys import COMMON_KEYS, Key, Role
 
@@ -25,7 +26,7 @@ class Config(Mapping[str, Any]):
         table = {key.name: key for key in (*COMMON_KEYS, *keys)}
         settings: Dict[str, Any] = {}
         for layer in layers:
-            settings.update(_parse_layer(table, layer))
+            settings.update(parse_layer(table, layer))
         settings = {name: value for name, value in settings.items() if value is not None}
         return cls(table, settings, given=settings)
 
@@ -53,12 +54,8 @@ class Config(Mapping[str, Any]):
         return f"Config({self._settings!r})"
 
 
-def normal_spelling(name: Any) -> str:
-    """The form in which names are compared, so that letter case and hyphens do not matter."""
-    return str(name).strip().lower().replace("-", "_")
-
-
-def _parse_layer(table: Mapping[str, Key], layer: Mapping[str, Any]) -> Dict[str, Any]:
+def parse_layer(table: Mapping[str, Key], layer: Mapping[str, Any]) -> Dict[str, Any]:
+    """The raw settings in `layer`, checked against the keys in `table`, under their main names. None is unset."""
     by_spelling = {normal_spelling(name): key for key in table.values() for name in (key.name, *key.aliases)}
     settings: Dict[str, Any] = {}
     spelt_as: Dict[str, str] = {}

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping, Optional, Sequence
 
+from pipestages.documents import normal_spelling
 from pipestages.errors import UserError
-from pipestages.run.config import Config, normal_spelling
+from pipestages.run.config import Config
 from pipestages.run.model import Model
 from pipestages.run.reader import find_config, read_settings
 from pipestages.run.registry import find_model, model_name

@@ -4,7 +4,8 @@ import enum
 from dataclasses import dataclass
 from typing import Any, Tuple
 
-from pipestages.run import values
+from pipestages import values
+from pipestages.optim import precision
 
 
 class Role(enum.Enum):
@@ -41,6 +42,7 @@ COMMON_KEYS = (
     Key("device_iterations", values.integer(1), 1),
     Key("generated_data", values.boolean, False),
     Key("init_checkpoint", values.path),
+    Key("precision_policy", precision.config_value, aliases=("gaudi_config",)),
     Key("num_train_steps", values.integer(1), role=Role.FREE, aliases=("iterations",)),
     Key("pipeline_schedule", _schedule_name, "Interleaved", Role.FREE),
     Key("enable_recomputation", values.boolean, False, Role.FREE),

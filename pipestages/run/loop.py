@@ -36,6 +36,7 @@ class TrainingLoop:
 
     Attributes:
         saved: the newest checkpoint.
+        samples_per_call: the examples that one call into TensorFlow trains on.
     """
 
     def __init__(self, job: Job, resumed: Optional[Checkpoint], stop: int) -> None:
@@ -48,6 +49,7 @@ class TrainingLoop:
         self._metrics: Dict[str, float] = {}
         self._stopwatch = Stopwatch()
         self._runner = Runner(self._model, Mode.TRAIN)
+        self.samples_per_call = self._steps_per_call * self._runner.global_batch_size
         data = self._model.train_data(self._start * self._runner.micro_batches_per_step)
         self._runner.build(data, self._steps_per_call)
         _logger.info("%s", describe(self._runner))
@@ -58,22 +60,33 @@ class TrainingLoop:
 
     def run(self) -> None:
         """Trains and saves. Raises Stopped, after saving, if a signal came."""
+        with self._session() as session, deferred_signals() as signals:
+            try:
+                self._train(session, signals)
+            except UserError:
+                # Bad data stops a step before it changes anything, so the steps before it can be kept.
+                if self._steps_per_call == 1:
+                    self._save(session)
+                raise
+            self._save(session)
+        if signals:
+            raise Stopped(signals[0])
+
+    def calls(self) -> Iterator[Mapping[str, float]]:
+        """Trains without writing anything, and yields the metrics of each call into TensorFlow."""
+        with self._session() as session:
+            while self._step < self._stop:
+                self._advance(session)
+                yield self._metrics
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[Any]:
         with ps.Session() as session, self._failures_explained():
             with self._stopwatch.paused():
                 initialise(session, self._model, Mode.TRAIN, self.saved)
             session.set_step(self._start)
             session.run(self._runner.initializer)
-            with deferred_signals() as signals:
-                try:
-                    self._train(session, signals)
-                except UserError:
-                    # Bad data stops a step before it changes anything, so the steps before it can be kept.
-                    if self._steps_per_call == 1:
-                        self._save(session)
-                    raise
-                self._save(session)
-        if signals:
-            raise Stopped(signals[0])
+            yield session
 
     def _train(self, session: Any, signals: List[int]) -> None:
         per_checkpoint = self._model.steps_per_checkpoint()
@@ -104,7 +117,7 @@ class TrainingLoop:
         if self._skipped_steps is None and not math.isfinite(self._metrics["loss"]):
             raise self._diverged(f"the loss is {self._metrics['loss']}", self._step + self._steps_per_call)
         self._step += self._steps_per_call
-        self._stopwatch.lap(self._steps_per_call * self._runner.global_batch_size)
+        self._stopwatch.lap(self.samples_per_call)
 
     def _is_due(self, interval: int) -> bool:
         """Whether the last call reached a multiple of `interval`, or the end."""

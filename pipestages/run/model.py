@@ -35,7 +35,7 @@ class Program:
         device_mapping: as for `pipeline()`.
         layers: the names of each stage's layers, for the allocation table.
         options: further keywords of `pipeline()`. They override those that come from the config:
-            `gradient_accumulation_count`, `replicas`, `pipeline_schedule` and `recompute`.
+            `gradient_accumulation_count`, `replicas`, `pipeline_schedule`, `recompute` and `precision`.
     """
 
     stages: Sequence[Callable[..., Any]]

@@ -39,12 +39,12 @@ class PlainLoop:
         """`example` is a micro-batch of tensors, which gives the structure, types and shapes."""
         self._runner = runner
         self._micro_batch = nest.map_structure(lambda tensor: tf.placeholder(tensor.dtype, tensor.shape), example)
-        outputs = _spread(call_stages(runner.program, self._micro_batch))
+        policy = runner.options["precision"]
+        outputs = _spread(policy.cast(call_stages)(runner.program, self._micro_batch))
         self._writes = _variable_writes()
         self._stage_variables = variables_by_name()
         self._outputs = [output for output in nest.flatten(outputs) if is_tensor(output)]
-        assert runner.program.optimizer_function is not None
-        self._build_update(runner.program.optimizer_function(*outputs))
+        self._build_update(policy.optimizer_function(runner.program.optimizer_function)(*outputs))
         self._skipped_steps = optim.loss_scale_state().get("skipped_steps", tf.constant(0))
         self._variables = variables_by_name()
         self._assigner = Assigner(self._variables)

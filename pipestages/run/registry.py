@@ -7,8 +7,8 @@ import re
 import sys
 from typing import Any, Dict, Mapping, Type
 
+from pipestages.documents import normal_spelling
 from pipestages.errors import UserError, suggest
-from pipestages.run.config import normal_spelling
 from pipestages.run.model import Model
 
 if sys.version_info >= (3, 10):

@@ -88,6 +88,7 @@ class Runner:
             "replicas": self.config["replicas"],
             "pipeline_schedule": self.config["pipeline_schedule"],
             "recompute": self.config["enable_recomputation"],
+            "precision": ps.PrecisionPolicy.parse(self.config["precision_policy"]),
             **self.program.options,
         }
         prepare_backend(self.config)

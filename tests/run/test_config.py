@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pipestages.errors import UserError
 from pipestages.run import Config, Key, values
-from pipestages.run.reader import find_config, parse_override, read_mapping, read_settings
+from pipestages.run.reader import find_config, parse_override, read_settings
 
 KEYS = (
     Key("rate", values.number(0), 0.1, aliases=("lr",)),
@@ -106,7 +106,7 @@ def test_overrides_win_under_any_alias_and_can_unset():
 def test_a_bundled_config_is_found_by_name_even_beside_a_folder_of_that_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "digits").mkdir()
-    assert read_mapping(find_config("digits"))["model"] == "resnet"
+    assert read_settings(find_config("digits"))["model"] == "resnet"
     with pytest.raises(UserError, match="Did you mean 'digits'"):
         find_config("digit")
 

@@ -5,7 +5,7 @@ import pytest
 
 import pipestages as ps
 from pipestages.run import runner, verify
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import IS_TF1, tf
 
 
 def report(workspace):
@@ -57,3 +57,13 @@ def test_a_difference_is_let_by_only_where_the_plain_loop_magnifies_rounding_as_
 def test_a_run_that_changes_nothing_proves_nothing(workspace, capsys):
     assert workspace.run("verify", rate=0) == 2
     assert "nothing to compare" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(IS_TF1, reason="TensorFlow 1.15 lacks bfloat16 kernels")
+def test_a_precision_policy_reaches_both_the_pipeline_and_the_plain_loop(workspace):
+    updates = []
+    for policy in ("float32", "bfloat16"):
+        assert workspace.run("verify", "--steps", "1", optimizer="sgd", precision_policy=policy) == 0
+        updates.append({row["variable"]: row["update"] for row in report(workspace)["comparisons"]})
+    assert updates[0] != updates[1]
+    assert updates[0] == pytest.approx(updates[1], rel=0.05)
