@@ -17,8 +17,8 @@ class Session(tf.Session):
 
     def __init__(self, target: str = "", graph: Optional[tf.Graph] = None, config: Any = None) -> None:
         graph = graph or tf.get_default_graph()
-        prepare_devices(graph)
         super().__init__(target, graph, session_config(graph, config))
+        prepare_devices(graph)
 
     def set_step(self, step: int) -> None:
         """Make random ops draw as they would after `step` steps. A resumed run needs this; no checkpoint holds it."""
