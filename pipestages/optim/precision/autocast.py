@@ -40,7 +40,7 @@ class Autocast:
 
     def convert(self, ops: List[tf.Operation]) -> Made:
         """Convert `ops`, which are in the order of their making. Return each new op with the old one that it serves."""
-        retyping.check_release(self.dtype)
+        retyping.check_platform(self.dtype)
         keepers, made = exemptions.state_keepers(ops), {}
         for op in ops:
             self.redirect(op)
@@ -54,8 +54,6 @@ class Autocast:
 
     def converted(self, structure: Any) -> Any:
         """`structure` with the tensors that have taken the place of its own."""
-        if not self.replacements:
-            return structure
         return nest.map_structure(lambda x: self.replacements.get(x, x) if is_tensor(x) else x, structure)
 
     def redirect(self, op: tf.Operation) -> None:

@@ -71,7 +71,7 @@ def translated(settings: Mapping[str, Any]) -> Dict[str, Any]:
     if low & wide:
         raise UserError(f"Both {LOW_PRECISION_KEY} and {FLOAT32_KEY} hold {_listed(low & wide)}. Keep each op in one.")
     if not settings.get(AUTOCAST):
-        return arguments
+        return dict(arguments, autocast=None) if AUTOCAST in settings else arguments
     low = low if LOW_PRECISION_KEY in settings else set(_LOW_PRECISION) - wide
     wide = wide if FLOAT32_KEY in settings else set(_FLOAT32) - low
     _report_unmatched((low | wide) - set(_COUNTERPARTS))

@@ -7,9 +7,12 @@ import reprlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Collection, Dict, Mapping, Optional, Tuple
 
+import yaml
+
 from pipestages.errors import UserError, suggest
 from pipestages.files import PathLike, atomic_write
 from pipestages.optim.precision import op_lists
+from pipestages.optim.precision.reading import FORMAT_VERSION, arguments_of, read_settings
 
 if TYPE_CHECKING:
     from pipestages.spec import PipelineSpec
@@ -19,6 +22,7 @@ _DTYPES = {
     **dict.fromkeys(("float16", "fp16", "half"), "float16"),
     **dict.fromkeys(("float32", "fp32", "none", "false", "no", "off")),
 }
+_FRACTION_BITS = {None: 23, "float16": 10, "bfloat16": 7}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +58,17 @@ class PrecisionPolicy:
                 raise UserError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         vars(self).update(autocast=_dtype_name(self.autocast), low_precision_ops=low, float32_ops=wide)
 
+    @property
+    def epsilon(self) -> float:
+        """The gap between 1 and the next number, in the narrowest type that the policy computes in."""
+        return 2.0 ** -_FRACTION_BITS[self.autocast]
+
     @classmethod
     def parse(cls, value: Any) -> "PrecisionPolicy":
         """The policy that `value` is or describes: None, a type's name, a mapping of settings, or a file."""
         if value is None or isinstance(value, cls):
             return value or cls()
         if isinstance(value, Mapping):
-            from pipestages.optim.precision.reading import arguments_of
-
             return cls(**arguments_of(value, Path()))
         if not isinstance(value, (str, os.PathLike)) or "\0" in str(value):
             raise UserError(f"A precision policy is a type's name, a mapping or a file, not {reprlib.repr(value)}.")
@@ -75,8 +82,6 @@ class PrecisionPolicy:
     @classmethod
     def load(cls, path: PathLike) -> "PrecisionPolicy":
         """Reads a JSON or YAML file, which may be Habana's gaudi_config.json."""
-        from pipestages.optim.precision.reading import arguments_of, read_settings
-
         settings = read_settings(Path(path))
         try:
             return cls(**arguments_of(settings, Path(path).parent))
@@ -85,10 +90,6 @@ class PrecisionPolicy:
 
     def save(self, path: PathLike) -> None:
         """Writes JSON if the name ends in .json, and otherwise YAML."""
-        import yaml
-
-        from pipestages.optim.precision.reading import FORMAT_VERSION
-
         content = {"format_version": FORMAT_VERSION, **self.as_dict()}
         is_json = Path(path).suffix.lower() == ".json"
         with atomic_write(path) as file:

@@ -4,12 +4,11 @@ import reprlib
 from pathlib import Path
 from typing import Any, Dict, List, Mapping
 
+from pipestages import values
+from pipestages.documents import MAX_BYTES, normal_spelling, read_mapping
 from pipestages.errors import UserError, suggest
 from pipestages.files import read_text
 from pipestages.optim.precision import gaudi, op_lists
-from pipestages.run import values
-from pipestages.run.config import normal_spelling
-from pipestages.run.reader import MAX_BYTES, read_mapping
 
 FORMAT_VERSION = 1
 _LISTS = ("low_precision_ops", "float32_ops")

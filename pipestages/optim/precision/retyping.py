@@ -44,13 +44,16 @@ def cast_for(op: tf.Operation, tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         return tf.raw_ops.Cast(x=tensor, DstT=dtype, name=f"{op.name}/to_{dtype.name}")
 
 
-def check_release(dtype: tf.DType) -> None:
-    if tfcompat.IS_TF1 and dtype == tf.bfloat16:
+def check_platform(dtype: tf.DType) -> None:
+    on_ipus = choose_backend() != ENGINE
+    if dtype == tf.bfloat16 and on_ipus:
+        raise UserError("IPUs have no bfloat16. Autocast to float16.")
+    if dtype == tf.bfloat16 and tfcompat.IS_TF1:
         raise UserError(
-            "TensorFlow 1.15 has no bfloat16 kernels for convolutions, batched matmuls or softmax, and IPUs have no "
-            "bfloat16. Autocast to float16, or use TensorFlow 2."
+            "TensorFlow 1.15 has no bfloat16 kernels for convolutions, batched matmuls or softmax. "
+            "Autocast to float16, or use TensorFlow 2."
         )
-    if tfcompat.IS_TF1 and choose_backend() == ENGINE:
+    if tfcompat.IS_TF1 and not on_ipus:
         report_once("On a CPU, TensorFlow 1.15 emulates float16 and is many times slower than in float32.")
 
 
