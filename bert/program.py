@@ -27,6 +27,9 @@ def network(config: Config, mode: Mode) -> compose.Network:
 
 
 def program(config: Config, mode: Mode, learning_rate: Any) -> Program:
+    if config["trim_padding"] and choose_backend() == GRAPHCORE:
+        report_once("trim_padding has no effect on IPUs, which need fixed shapes.")
+        config = config.replace(trim_padding=False)
     is_training = mode is Mode.TRAIN
     model = network(config, mode)
     assignment = compose.Assignment(layout.layer_names(config["pipeline_stages"]), config["device_mapping"])
@@ -67,7 +70,7 @@ def _types(config: Config) -> Tuple[tf.DType, tf.DType]:
     """The type to compute in, and the type of the weights."""
     if config["precision"] == "32":
         return tf.float32, tf.float32
-    if choose_backend(None) == GRAPHCORE:  # Stochastic rounding keeps float16 weights learning.
+    if choose_backend() == GRAPHCORE:  # Stochastic rounding keeps float16 weights learning.
         return tf.float16, tf.float16
     if tf.config.experimental.get_visible_devices("GPU"):
         report_once('precision "16" computes in float16 and keeps float32 weights.')

@@ -42,6 +42,7 @@ def resolve(config: Config) -> Config:
     config = _fill(config, max_grad_norm=_implied_clipping(config), recomputation_mode=_implied_recomputation(config))
     if config["global_batch_size"] is not None:
         config = config.replace(gradient_accumulation_count=_accumulation_count(config))
+    config = _fill(config, stochastic_rounding=config["precision"] == "16")  # An IPU's float16 weights need it.
     _check_sizes(config)
     unused = [key.name for key in UNUSED if key.name in config.given]
     if unused:

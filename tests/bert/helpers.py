@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 
 from bert import data
@@ -30,7 +32,12 @@ def tiny(**settings):
 def examples(config, count=4):
 
     shape = data.Shape(config["seq_length"], config["vocab_size"], 3, config["static_mask"], 2, 16)
-    return data.generated(config["task"], shape, count=count).arrays()
+    return _generated(config["task"], shape, count)
+
+
+@functools.lru_cache(maxsize=None)
+def _generated(task, shape, count):
+    return data.generated(task, shape, count=count).arrays()
 
 
 def padded(batch, lengths):

@@ -13,7 +13,11 @@ from pipestages.run import Mode
 from pipestages.tfcompat import tf
 from tests.bert.helpers import TINY, assert_close, examples, load, random_weights, run_plainly, tiny
 
-TIED = {"pipeline_stages": [["emb", "pos"], ["hid", "hid"], ["mlm", "nsp"]], "device_mapping": [0, 1, 0]}
+TIED = {
+    "pipeline_stages": [["emb", "pos"], ["hid"], ["mlm", "nsp"]],
+    "device_mapping": [0, 1, 0],
+    "num_hidden_layers": 1,
+}
 RATE = 0.1
 
 
@@ -56,8 +60,9 @@ def plain_sgd(config, arrays, steps):
         {**TIED, "gradient_accumulation_count": 4, "static_mask": True, "loss_scaling": 64},
         {**TIED, "gradient_accumulation_count": 2, "replicas": 2, "pipeline_schedule": "Grouped",
          "enable_recomputation": True},
-        {"groupbert": True, "num_hidden_layers": 1, "task": "squad", "gradient_accumulation_count": 4,
-         "trim_padding": True, "pipeline_stages": [["emb", "pos"], ["hid", "loc"]]},
+        {"groupbert": True, "groupbert_conv_kernel_size": 3, "groupbert_ffn_output_groups": 2, "trim_padding": True,
+         "num_hidden_layers": 1, "task": "squad", "gradient_accumulation_count": 4,
+         "pipeline_stages": [["emb", "pos"], ["hid", "loc"]]},
     ],
     ids=["tied table", "replicas", "groupbert"],
 )  # fmt: skip

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from pipestages.errors import UserError
+from pipestages.run import Mode
 from pipestages.run.cli import main
 from pipestages.run.job import load_job, load_model
 from tests.bert.helpers import tiny
@@ -61,6 +62,15 @@ def test_stages_default_to_equal_shares():
     assert config["pipeline_stages"] == [["emb", "pos", "hid", "hid"], ["hid", "hid"], ["hid", "loc"]]
     assert config["device_mapping"] == [0, 1, 2]
     assert tiny(task="squad", num_hidden_layers=1).config["pipeline_stages"] == [["emb", "pos", "hid", "loc"]]
+
+
+def test_ipus_get_fixed_shapes_and_stochastic_rounding(monkeypatch, caplog):
+    monkeypatch.setattr("bert.program.choose_backend", lambda: "graphcore")
+    model = tiny(precision=16, trim_padding=True)
+    assert "jit" not in model.program(Mode.EVAL, None).options
+    assert "trim_padding has no effect" in caplog.text
+    assert model.config["stochastic_rounding"] is True
+    assert tiny(precision=16, stochastic_rounding=False).config["stochastic_rounding"] is False
 
 
 def test_an_epoch_of_pretraining_is_one_copy_of_the_text():
