@@ -61,7 +61,11 @@ class ResNetModel(Model):
         return self._streams.generated(start) if source is None else self._streams.training(source, start)
 
     def examples(self, mode: Mode) -> Optional[Examples]:
-        source = self._source(mode)
+        try:
+            source = self._source(mode)
+        except MissingData as error:
+            hint = " To label your own images, set predict_file." if mode is Mode.PREDICT else ""
+            raise MissingData(f"{error}{hint}") from None
         if source is not None:
             return self._streams.in_order(source)
         if self.config["generated_data"]:

@@ -133,7 +133,8 @@ def _report_unused(config: Config) -> None:
     cifar, optimiser, schedule = config["model_family"] == "cifar", config["optimiser"], config["lr_schedule"]
     rules = [
         ("groups group_layout", "batch_norm", config["batch_norm"]),
-        ("BN_decay BN_span", "group_norm", config["group_norm"]),
+        ("BN_decay", "group_norm", config["group_norm"]),
+        ("BN_span", "group_norm", config["group_norm"] and config["BN_span"] > 1),
         ("normalise_input", "model_family", cifar),
         ("crop_padding", "model_family", not cifar),
         ("data_dir", "dataset", config["dataset"] == "digits"),

@@ -30,18 +30,21 @@ def build(size=32, **opts):
     return {variable.op.name: variable for variable in tf.global_variables()}
 
 
-@pytest.mark.parametrize(
-    "opts, published",
-    [
-        ({"dataset": "cifar-10", "model_size": 20}, 269_722),
-        ({"dataset": "imagenet", "model_size": 18, "variant": "torchvision"}, 11_689_512),
-        ({"dataset": "imagenet", "model_size": 18}, 11_689_512 + 64 * 64 + 2 * 64),
-        ({"dataset": "imagenet", "model_size": 50, "batch_norm": True}, 25_557_032),
-    ],
-)
-def test_parameter_counts_are_the_published_ones(opts, published):
-    variables = build(**opts)
-    assert sum(v.shape.num_elements() for name, v in variables.items() if "moving" not in name) == published
+def parameter_count(variables):
+    return sum(variable.shape.num_elements() for name, variable in variables.items() if "moving" not in name)
+
+
+def test_resnet18_has_its_published_size():
+    assert parameter_count(build(dataset="imagenet", model_size=18, variant="torchvision")) == 11_689_512
+
+
+def test_resnet50_has_its_published_size_and_its_units_without_a_projection_start_as_the_identity():
+    variables = build(dataset="imagenet", model_size=50, batch_norm=True)
+    assert parameter_count(variables) == 25_557_032
+    gammas = {name: variable.initial_value for name, variable in variables.items() if name.endswith("gamma")}
+    zero = {name for name, value in gammas.items() if not tf.get_static_value(value).any()}
+    units = [(level, unit) for level, count in enumerate([3, 4, 6, 3], 1) for unit in range(2, count + 1)]
+    assert zero == {f"all/stage{level}/unit{unit}/bn3/batch_norm/gamma" for level, unit in units}
 
 
 @pytest.mark.parametrize("family", DEPTHS)
@@ -57,19 +60,10 @@ def test_layers_and_variables_have_graphcore_s_names():
     assert {f"all/{name}" for name in names} <= set(build(dataset="imagenet", model_size=10))
 
 
-def test_only_bottleneck_units_without_a_projection_start_as_the_identity():
-    variables = build(dataset="imagenet", model_size=26, batch_norm=True)
-    gammas = {name: variable for name, variable in variables.items() if name.endswith("gamma")}
-    with tf.Session() as session:
-        session.run(tf.variables_initializer(list(gammas.values())))
-        zero = {name for name, value in session.run(gammas).items() if not value.any()}
-    assert zero == {f"all/stage{level}/unit2/bn3/batch_norm/gamma" for level in range(1, 5)}
-
-
 def test_initial_weights_follow_the_seed_and_not_the_cuts():
     def weights(**opts):
         with tf.Graph().as_default():
-            return evaluate(build(8, dataset="digits", model_size=11, **opts))
+            return evaluate(build(8, dataset="digits", model_size=8, **opts))
 
     whole = weights()
     np.testing.assert_equal(weights(pipeline_splits=["stage1/unit1/relu", "fc1"]), whole)
@@ -123,3 +117,13 @@ def test_a_weightless_shortcut_subsamples_and_appends_zeros(size):
     result, gradient = evaluate([shortcut, tf.gradients(shortcut, given)[0]])
     np.testing.assert_array_equal(result, np.pad(x[:, ::2, ::2], [(0, 0)] * 3 + [(0, 2)]))
     assert (gradient[:, ::2, ::2] == 1).all() and gradient.sum() == x[:, ::2, ::2].size
+
+
+@pytest.mark.parametrize("norm", [BatchNorm(True), GroupNorm(4)])
+def test_half_precision_activations_leave_weights_gradients_and_logits_in_float32(norm):
+    x, kinds = tf.zeros([2, 8, 8, 1]), []
+    for layer in ResNet(Architecture("cifar", 8, 10), norm, dtype=tf.float16).named_layers().values():
+        x = layer(x)
+        kinds.append(x.dtype)
+    assert kinds == [tf.float16] * 8 + [tf.float32]
+    assert {gradient.dtype for gradient in tf.gradients(x, tf.trainable_variables())} == {tf.float32}

@@ -3,6 +3,7 @@ import pytest
 
 from pipestages.run import Mode
 from pipestages.tfcompat import tf
+from resnet.data.digits import load_digits
 from resnet.data.mixing import Mixing
 from resnet.data.preprocess import Crops, Random, WholeImages, _random_box
 from tests.resnet.helpers import model_of, noise, take, write_image
@@ -27,8 +28,6 @@ def test_a_stream_that_starts_late_goes_on_as_the_whole_one_does(settings):
 
 
 def test_evaluation_sees_each_example_once_in_order_and_unaugmented():
-    from resnet.data.digits import load_digits
-
     images, labels = load_digits("test")
     (batch,) = take(lambda: model_of().examples(Mode.EVAL).dataset.batch(1000), 1)
     with tf.Graph().as_default(), tf.Session() as session:

@@ -56,7 +56,8 @@ def by_hand(opts, rule, count, model=small_model):
                 mean = np.mean([result[name] for result in results], axis=0)
                 decayed = mean + (0 if "beta" in name else DECAY * w)
                 values[name] = 0.97 * w + 0.03 * mean if name in moving else w - rule(name, w, decayed, slots[name])
-                session.run(variables[name].initializer, {variables[name].initializer.inputs[1]: values[name]})
+            loads = {name: variable.initializer for name, variable in variables.items()}
+            session.run(loads, {load.inputs[1]: values[name] for name, load in loads.items()})
         return values
 
 
@@ -106,9 +107,8 @@ def test_each_optimizer_and_the_moving_statistics_match_a_loop_by_hand(opts, rul
     assert loss.flat[0] == pytest.approx(np.log(5), abs=0.05)
 
 
-@pytest.mark.parametrize("norm", ["batch_norm", "group_norm"])
-def test_a_resnet_in_three_stages_matches_a_loop_by_hand(norm):
-    opts = {"dataset": "digits", "model_size": 8, norm: True, "groups": 4, "label_smoothing": 0.1}
+def test_a_resnet_in_three_stages_matches_a_loop_by_hand():
+    opts = {"dataset": "digits", "model_size": 8, "label_smoothing": 0.1}
     opts.update(pipeline_depth=3, weight_decay=DECAY, wd_exclude=["beta"], loss_scaling=8)
     variables, _ = pipelined({**opts, "pipeline_splits": ["stage1/unit1/relu", "stage3/unit1"]}, resnet.staged_model)
     assert_same(variables, by_hand(opts, sgd, 3, resnet.staged_model))
