@@ -29,6 +29,9 @@ def select(runs: List[Run], patterns: Sequence[str]) -> List[Run]:
 def check(runs: Sequence[Run], overrides: Sequence[Settings], timing: Settings) -> List[Run]:
     """The runs under the command line's --set and timing. Each has its config, or has failed or been skipped."""
     checked = [_check(run, overrides, timing) if run.status is Status.OK else run for run in runs]
+    unused = sorted({flag for run in checked if run.status is Status.OK for flag in run.unused})
+    if unused:
+        report_once(f"These flags have no effect here: {', '.join(unused)}.")
     return _without_twins(checked) if overrides else checked
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
 from pipestages.errors import UserError
-from pipestages.run import folder
+from pipestages.run import console, folder
 from pipestages.run.bench import checks, output, processes, tables
 from pipestages.run.bench.chart import draw_chart
 from pipestages.run.bench.comparison import compare, read_earlier
@@ -30,7 +30,8 @@ def bench(arguments: argparse.Namespace) -> None:
     keys = {key.name: key for key in TIMING_KEYS}
     timing = parse_layer(keys, {name: getattr(arguments, name) for name in keys})
     overrides = list(map(parse_override, arguments.set))
-    runs = checks.check(checks.select(read_runs(file), arguments.name), overrides, timing)
+    with console.loading_quietly():  # A model may load TensorFlow to read its config.
+        runs = checks.check(checks.select(read_runs(file), arguments.name), overrides, timing)
     if arguments.list or all(run.status is Status.SKIPPED for run in runs):
         _logger.info("%s", tables.listing(runs, arguments.verbose))
         if not arguments.list:

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any, Dict, List
 
+from pipestages import values
 from pipestages.documents import normal_spelling, read_mapping
 from pipestages.errors import UserError
-from pipestages.run import values
 from pipestages.run.bench import graphcore
 from pipestages.run.bench.runs import TIMING_KEYS, Run, Settings, Status, one_line
 from pipestages.run.bench.sweeps import MAX_RUNS, sweep

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
+from pipestages import values
 from pipestages.documents import normal_spelling
 from pipestages.errors import UserError
 from pipestages.notices import report_once
-from pipestages.run import values
 from pipestages.run.bench.runs import Run, Settings, Status, one_line
 from pipestages.run.bench.shell_words import Command, parse_command
 from pipestages.run.bench.sweeps import sweep
@@ -64,7 +64,8 @@ def has_command(entry: Any) -> bool:
 def translate(name: str, entry: Any, folder: Path) -> List[Run]:
     """The runs of an entry of the file in `folder`. An entry without a command only carries anchors, and has none."""
     if not has_command(entry):
-        return []
+        ours = isinstance(entry, dict) and {"config", "set"}.intersection(map(normal_spelling, entry))
+        return [Run(name).ended(Status.SKIPPED, "It has no cmd, and so belongs in a file of its own.")] if ours else []
     report_once(
         "Graphcore's commands are translated into runs. Their env, data and output keys are not used: "
         "the figures are measured directly, and not read from a log."
@@ -77,7 +78,14 @@ def translate(name: str, entry: Any, folder: Path) -> List[Run]:
         return [run.ended(Status.SKIPPED, f"parameters: {error}.")]
     # The working folder comes first; a copy of the file may also have been put beside its configs.
     folders = [folder / str(entry.get("location") or ""), folder]
-    return [_translate(dataclasses.replace(run, parameters=point), str(entry["cmd"]), folders) for point in points]
+    runs = [_translate(dataclasses.replace(run, parameters=point), str(entry["cmd"]), folders) for point in points]
+    return _named_briefly(runs) if isinstance(entry.get("parameters"), list) else runs
+
+
+def _named_briefly(runs: List[Run]) -> List[Run]:
+    """The rows of a table hold long paths. Its first column names them, if that tells them apart."""
+    brief = [dataclasses.replace(run, parameters=dict(list(run.parameters.items())[:1])) for run in runs]
+    return brief if len({run.name for run in brief}) == len(runs) else runs
 
 
 def _translate(run: Run, text: str, folders: List[Path]) -> Run:
@@ -91,7 +99,8 @@ def _translate(run: Run, text: str, folders: List[Path]) -> Run:
         mode = script.mode or _chosen_mode({**base, **command.flags})
     except UserError as error:
         return run.ended(Status.SKIPPED, error)
-    run = dataclasses.replace(run, mode=mode, layers=(_located(base, keys, folders),))
+    unused = tuple("--" + name.replace("_", "-") for name in command.flags if name in _DROPPED.split())
+    run = dataclasses.replace(run, mode=mode, unused=unused, layers=(_located(base, keys, folders),))
     run = run.overridden(_located(_settings(command, keys), keys, folders))
     if command.replicas is not None:
         run = run.overridden({"replicas": command.replicas})
@@ -127,12 +136,9 @@ def _chosen_mode(settings: Settings) -> Mode:
 
 
 def _settings(command: Command, keys: Settings) -> Dict[str, Any]:
-    dropped = [name for name in command.flags if name in _DROPPED.split()]
-    for name in dropped:
-        report_once(f"--{name.replace('_', '-')} has no effect here.")
     settings = {}
     for name, value in command.flags.items():
-        if name == "config" or name in dropped or name in _MODE_FLAGS:
+        if name == "config" or name in _DROPPED.split() or name in _MODE_FLAGS:
             continue
         if name.startswith("no_") and name not in keys and value is True:
             name, value = name[len("no_") :], False

@@ -20,6 +20,7 @@ CSV = "results.csv"
 CHART = "throughput.png"
 LOGS = "logs"
 
+_FIRST_COLUMNS = ("name", "status", "mode", "samples_per_second", "spread.min", "spread.max", "reason")
 _NOT_IN_CSV = ("config", "repeats")
 
 
@@ -54,8 +55,7 @@ def write_results(output: Path, records: Sequence[Record], **details: Any) -> No
     about = {"command": COMMAND, **details, "written": written, "pipestages": pipestages.__version__}
     folder.write_json(output / folder.RESULTS, {**about, "machine": machine, "runs": records})
     rows = [_flatten({key: value for key, value in record.items() if key not in _NOT_IN_CSV}) for record in records]
-    # The fullest row goes first, so that the order of columns does not depend on which runs failed.
-    columns = list(dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row))
+    columns = [*_FIRST_COLUMNS, *sorted({key for row in rows for key in row}.difference(_FIRST_COLUMNS))]
     with atomic_write(output / CSV) as file:
         writer = csv.writer(file)
         writer.writerow([*map(_inert, columns), "format_version"])

@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 def measure_apart(run: Run, log: Path, signals: List[int], verbose: bool) -> Dict[str, Any]:
     """One measurement, whose output is added to `log`. Raises RunFailed, or Stopped once `signals` holds any."""
-    request = {"layers": run.layers, "mode": run.mode.value, "verbose": verbose}
+    request: Dict[str, Any] = {"layers": run.layers, "mode": run.mode.value, "verbose": verbose}
     request.update(steps=run.timing.steps, warmup_steps=run.timing.warmup_steps)
     with tempfile.TemporaryDirectory(prefix="pipestages-bench-") as scratch, log.open("ab") as output:
         request_file, answer_file = Path(scratch, "request.json"), Path(scratch, "answer.json")

@@ -5,8 +5,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Optional, Tuple
 
+from pipestages import values
 from pipestages.documents import normal_spelling
-from pipestages.run import values
 from pipestages.run.keys import Key
 from pipestages.run.model import Mode
 
@@ -54,6 +54,7 @@ class Run:
         parameters: its place in the entry's sweep.
         layers: raw config settings, of which a later one overrides an earlier one.
         translated: whether it comes from one of Graphcore's commands.
+        unused: the flags of that command that have no effect here.
         reason: why it failed or was skipped.
         config: the resolved config, once the run is checked.
     """
@@ -65,6 +66,7 @@ class Run:
     layers: Tuple[Settings, ...] = ()
     timing: Timing = Timing()
     translated: bool = False
+    unused: Tuple[str, ...] = ()
     status: Status = Status.OK
     reason: str = ""
     config: Settings = field(default_factory=dict)
