@@ -2,13 +2,14 @@
 
 from pipestages import tfcompat
 from pipestages.engine import registry
-from pipestages.engine.dataflow import Dataflow, Rate, in_order, sources
+from pipestages.engine.dataflow import Dataflow, Rate
 from pipestages.engine.effects import EffectFinder
 from pipestages.engine.lower import Counts, Lowering
 from pipestages.engine.partition import partition
 from pipestages.engine.placement import place
 from pipestages.engine.randomness import Seeder
 from pipestages.engine.recomputation import Recomputer
+from pipestages.engine.refusals import refuse_what_would_differ
 from pipestages.engine.rewrites import simplify
 from pipestages.engine.sealing import seal
 from pipestages.engine.tables import action_kinds
@@ -30,8 +31,7 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
     simplify(trace, finder)
     flow = Dataflow(trace, finder)
     seal(flow)
-    if spec.repeat_count > 1:
-        _refuse_stale_tensors(flow)
+    refuse_what_would_differ(flow, spec)
     _report(spec, flow)
     with tf.name_scope(spec.name) as scope, tfcompat.control_flow_version(1):
         counts = _counts(spec)
@@ -54,18 +54,6 @@ def _counts(spec: PipelineSpec) -> Counts:
     if spec.training and spec.training.optimizer_stage:  # every micro-batch is a step
         return Counts(1, count * spec.repeat_count)
     return Counts(count, spec.repeat_count)
-
-
-def _refuse_stale_tensors(flow: Dataflow) -> None:
-    """Outer tensors follow their variables from step to step, except through version 1 control flow."""
-    updated = {handle for op in flow.ops if flow.effects(op).writes for handle in flow.variables(op)}
-    for op in filter(tfcompat.in_v1_control_flow, flow.at(Rate.RUN)):
-        for handle in updated.intersection(t for source in in_order([op], sources) for t in source.outputs):
-            raise ValueError(
-                f"{op.name} was made outside the pipeline by a version 1 conditional or loop, so it cannot follow "
-                f"{handle.op.name} from step to step. Make it inside the stage or optimizer_function that uses it, or "
-                "pass it in `inputs` to hold it fixed for the run."
-            )
 
 
 def _report(spec: PipelineSpec, flow: Dataflow) -> None:

@@ -1,13 +1,14 @@
 """Holds what segments hand to the outfeed or to the update, until the step has got that far."""
 
-from typing import Any, List, Sequence
+from typing import Any, Callable, List, Sequence
 
 from pipestages.engine.accumulators import Accumulator, Reduction
-from pipestages.engine.feeds import HOST, Packing
+from pipestages.engine.feeds import HOST
 from pipestages.engine.gradients import Term
+from pipestages.engine.packing import Packing
 from pipestages.engine.placement import Placement
 from pipestages.engine.position import Position
-from pipestages.engine.storage import Pile
+from pipestages.engine.storage import Channel, Pile
 from pipestages.options import ReductionMethod
 from pipestages.tfcompat import tf
 
@@ -28,9 +29,9 @@ class Collector:
 
     def put(self, tensors: Sequence[tf.Tensor], at: Position) -> tf.Operation:
         def put() -> tf.Operation:
-            return tf.group(self._piles[at.copy].put(self.packing.pack(tensors)))
+            return self._piles[at.copy].put(self.packing.pack(tensors))
 
-        return tf.cond(tf.equal(at.micro_batch, self._count - 1), put, tf.no_op) if self._last_only else put()
+        return _if_last(at, self._count, put) if self._last_only else put()
 
     def take(self) -> List[tf.Tensor]:
         """The packed tensors, each as [micro-batches, replicas, ...]."""
@@ -72,6 +73,34 @@ class SumCollector:
             copies = [accumulator.total(copy, lanes) for copy in range(placement.copies)]
             taken.append(_by_replica(copies if placement.fold > 1 else [t[None] for t in copies], 1, placement))
         return taken
+
+
+class LastValues:
+    """The tensors of each replica's last micro-batch, for the update. Only folded replicas need them stacked."""
+
+    def __init__(self, like: Sequence[tf.Tensor], count: Any, placement: Placement) -> None:
+        self._count = count
+        self._stack = Collector(like, count, placement, last_only=True) if placement.fold > 1 else None
+        self._channels = [] if self._stack else [Channel(like, HOST) for _ in range(placement.copies)]
+
+    def begin_run(self) -> List[tf.Operation]:
+        return self._stack.begin_run() if self._stack else [channel.clear() for channel in self._channels]
+
+    def put(self, tensors: Sequence[tf.Tensor], at: Position) -> tf.Operation:
+        if self._stack:
+            return self._stack.put(tensors, at)
+        return _if_last(at, self._count, lambda: self._channels[at.copy].put(tensors))
+
+    def take(self) -> Callable[[Any], List[tf.Tensor]]:
+        """A function from a replica's number to its tensors."""
+        if not self._stack:
+            return [channel.get() for channel in self._channels].__getitem__
+        packing, packed = self._stack.packing, self._stack.take()
+        return lambda replica: packing.unpack([tensor[0, replica] for tensor in packed])
+
+
+def _if_last(at: Position, count: Any, put: Callable[[], tf.Operation]) -> tf.Operation:
+    return tf.cond(tf.equal(at.micro_batch, count - 1), lambda: tf.group(put()), tf.no_op)
 
 
 def _by_replica(copies: Sequence[tf.Tensor], entries: Any, placement: Placement) -> tf.Tensor:

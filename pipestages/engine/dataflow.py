@@ -5,8 +5,8 @@ from typing import Callable, Dict, Iterable, List, Set
 
 from pipestages import tfcompat
 from pipestages.engine import marks
-from pipestages.engine.effects import VARIABLE_OPS, EffectFinder, Effects, variable_of
-from pipestages.engine.recorder import Phase
+from pipestages.engine.effects import VARIABLE_OPS, EffectFinder, variable_of
+from pipestages.engine.recorder import Origin, Phase
 from pipestages.engine.trace import Trace
 from pipestages.tfcompat import op_id, tf
 
@@ -40,6 +40,7 @@ class Dataflow:
         self._guards: Dict[tf.Operation, List[tf.Operation]] = {}
         live = in_order(self._roots(), self.needs)
         self.state = self._order_variable_accesses(live)
+        self._check_before_writing(in_order(live, self.needs))
         self.ops = in_order(live, self.needs)
         self.rates: Dict[tf.Operation, Rate] = {}
         for op in self.ops:
@@ -107,7 +108,7 @@ class Dataflow:
         if op in self.trace.origins:
             return False
         effects = self.effects(op)
-        is_plain = effects == Effects(reads=effects.reads) and not (effects.reads and self._guards_of(op))
+        is_plain = effects.only_reads and not (effects.reads and self._guards_of(op))
         return not is_plain or op.type == "PlaceholderWithDefault" or tfcompat.in_v1_control_flow(op)
 
     def _ordering_edges(self, op: tf.Operation) -> List[tf.Operation]:
@@ -165,6 +166,21 @@ class Dataflow:
                 reads.append(op)
         return bool(last_write)
 
+    def _check_before_writing(self, ops: List[tf.Operation]) -> None:
+        """An optimizer's check that fails must find nothing updated yet."""
+        late: Set[tf.Operation] = set()
+        update = [op for op in ops if self.is_update(op) and not self._stays_outside(op)]
+        for op in update:
+            if self.effects(op).writes or not late.isdisjoint(self.needs(op)):
+                late.add(op)
+        checks = [op for op in update if self.effects(op).acts and op not in late]
+        if checks:
+            with tf.control_dependencies(None), tf.control_dependencies(checks):
+                passed = tf.no_op("checks")
+            self.trace.origins[passed] = Origin(Phase.UPDATE)
+            for op in update:
+                self.after[op] += [passed] if self.effects(op).writes else []
+
     def _rate(self, op: tf.Operation) -> Rate:
         if self._stays_outside(op):
             return Rate.RUN
@@ -183,7 +199,7 @@ class Dataflow:
         if self.is_update(op):
             return Rate.UPDATE
         if (
-            effects != Effects(reads=effects.reads)
+            not effects.only_reads
             or any(handle in self.state for handle in self.variables(op))
             or marks.mark_of(op).meaning is marks.Meaning.REPLICA
         ):

@@ -64,6 +64,11 @@ class Effects:
     def must_run(self) -> bool:
         return self.acts or bool(self.writes)
 
+    @property
+    def only_reads(self) -> bool:
+        """Whether the op is a function of its inputs and of variables, and nothing more."""
+        return self == Effects(reads=self.reads)
+
     def merged(self, other: "Effects", positions: Dict[int, int]) -> "Effects":
         """These effects and `other`'s, whose inputs stand at `positions` here."""
         return Effects(

@@ -3,8 +3,9 @@
 from typing import Any, List, Optional, Sequence
 
 from pipestages.engine import marks
+from pipestages.engine.packing import Packing
 from pipestages.engine.registry import built_pipelines
-from pipestages.engine.storage import Pile, Scratch
+from pipestages.engine.storage import Lock, Pile, Scratch
 from pipestages.notices import report_once
 from pipestages.options import OutfeedMode
 from pipestages.tfcompat import nest, tf
@@ -46,61 +47,37 @@ class Infeed:
         return nest.flatten(self._iterator.get_next())
 
 
-class Packing:
-    """Turns entries into tensors of known rank, as a `Pile` needs: one of unknown rank goes flat, beside its shape."""
-
-    def __init__(self, like: Sequence[Any]) -> None:
-        self.size = len(like)
-        self._is_ranked = [model.shape.rank is not None for model in like]
-        self._dtypes = [model.dtype.base_dtype for model in like]
-        self._shapes = [
-            model.shape if ranked else tf.TensorShape([None]) for model, ranked in zip(like, self._is_ranked)
-        ]
-
-    def specs(self, leading: Sequence[int] = ()) -> List[tf.TensorSpec]:
-        pairs = list(zip(self._shapes, self._dtypes)) + [([None], tf.int32)] * self._is_ranked.count(False)
-        return [tf.TensorSpec(tf.TensorShape(leading).concatenate(shape), dtype) for shape, dtype in pairs]
-
-    def pack(self, tensors: Sequence[tf.Tensor]) -> List[tf.Tensor]:
-        pairs = list(zip(tensors, self._is_ranked))
-        values = [tensor if ranked else tf.reshape(tensor, [-1]) for tensor, ranked in pairs]
-        return values + [tf.shape(tensor) for tensor, ranked in pairs if not ranked]
-
-    def unpack(self, packed: Sequence[tf.Tensor]) -> List[tf.Tensor]:
-        """The inverse of `pack`, under any leading axes."""
-        shapes = iter(packed[self.size :])
-        return [value if ranked else _unflatten(value, next(shapes)) for value, ranked in zip(packed, self._is_ranked)]
-
-
-def _unflatten(values: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
-    shape = tf.reduce_max(shapes, axis=list(range(shapes.shape.rank - 1)))
-    message = (
-        "Entries of unknown rank differ in shape, so they cannot be stacked. Give the tensor a rank with set_shape."
-    )
-    with tf.control_dependencies([tf.Assert(tf.reduce_all(tf.equal(shapes, shape)), [message])]):
-        return tf.reshape(values, tf.concat([tf.shape(values)[:-1], shape], 0))
-
-
 class Store:
-    """An outfeed's entries in one graph."""
+    """An outfeed's entries in one graph. It is locked, or one thread might wait for entries that another has taken."""
 
     def __init__(self, structure: Any, tensors: Sequence[tf.Tensor], replicas: int, mode: OutfeedMode) -> None:
         self.structure, self.mode, self.packing = structure, mode, Packing(tensors)
-        self.pile = Pile(self.packing.specs([replicas] if replicas > 1 else []), HOST)
+        self._pile, self._lock = Pile(self.packing.specs([replicas] if replicas > 1 else []), HOST), Lock(HOST)
 
     def publish(self, entries: Sequence[tf.Tensor]) -> tf.Operation:
         """Append packed entries, stacked on a first axis."""
-        with tf.control_dependencies([self.pile.clear()] if self.mode is OutfeedMode.LAST else []):
-            return self.pile.put_many(entries)
+        if self.mode is OutfeedMode.ALL:
+            return self._pile.put_many(entries)
+
+        def replace() -> List[tf.Operation]:
+            with tf.control_dependencies([self._pile.clear()]):
+                return [self._pile.put_many(entries)]
+
+        with tf.control_dependencies(entries):
+            return tf.group(self._lock.holding(replace))
 
     def take(self) -> Any:
-        size = self.pile.size()
-        if self.mode is OutfeedMode.LAST:
-            size = _require_entry(size)
-        tensors = self.packing.unpack(self.pile.get_many(size))
+        def take_all() -> List[tf.Tensor]:
+            size = self._pile.size()
+            return self._pile.get_many(size if self.mode is OutfeedMode.ALL else _require_entry(size))
+
+        tensors = self.packing.unpack(self._lock.holding(take_all))
         return nest.pack_sequence_as(
             self.structure, tensors if self.mode is OutfeedMode.ALL else [t[-1] for t in tensors]
         )
+
+    def clear(self) -> tf.Operation:
+        return tf.group(self._lock.holding(lambda: [self._pile.clear()]))
 
 
 def _require_entry(size: tf.Tensor) -> tf.Tensor:
@@ -127,7 +104,11 @@ class Outfeed:
     def enqueue(self, structure: Any, accumulate: bool = False) -> tf.Operation:
         if self.enqueued:
             raise ValueError("An outfeed can only be enqueued once in a graph. Make another OutfeedQueue.")
-        tensors = [tf.convert_to_tensor(value) for value in nest.flatten(structure)]
+        if any(value is None for value in nest.flatten(structure)):
+            raise ValueError(f"An outfeed takes tensors, but there is a None in {structure}.")
+        tensors = [tf.identity(value) for value in nest.flatten(structure)]  # rewrites then reach these too
+        if accumulate and any(tensor.dtype in (tf.bool, tf.string) for tensor in tensors):
+            raise TypeError(f"accumulate_outfeed can only sum numbers. Cast or hide the others in {structure}.")
         if not tensors:
             raise ValueError("There is nothing to enqueue: the outfeed was given no tensors.")
         if self.mode is OutfeedMode.ALL and any(t.shape.rank and not t.shape.is_fully_defined() for t in tensors):
@@ -149,13 +130,13 @@ class Outfeed:
         store = self._required_store()
         locks = [built.lock for built in built_pipelines(tf.get_default_graph())] if wait_for_completion else []
         with tf.name_scope("dequeue"), tf.device(HOST):
-            finished = [lock.release(lock.acquire()) for lock in locks]
+            finished = [op for lock in locks for op in lock.holding(lambda: [tf.no_op()])]
             with tf.control_dependencies(finished):
                 return store.take()
 
     @property
     def deleter(self) -> tf.Operation:
-        return self._required_store().pile.clear()
+        return self._required_store().clear()
 
     def _required_store(self) -> Store:
         store = self._store()

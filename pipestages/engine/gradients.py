@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Callable, List, NamedTuple, Optional, Set, Tuple
 
+from pipestages import tfcompat
 from pipestages.engine import marks
 from pipestages.engine.effects import variable_of
 from pipestages.engine.recorder import Origin, Phase, Recorder
@@ -34,6 +35,7 @@ def trace_gradients(
     read = _variables_behind(
         [tensor for op in recorder.origins for tensor in op.inputs], lambda t: all(t is not i for i in inputs)
     )
+    _refuse_outer_control_flow(optimization.loss)
     with recorder.scope(Origin(Phase.FORWARD, last_stage)):
         loss = marks.mark(_with_zero_gradients(optimization.loss, read), marks.Meaning.ARRIVAL, last_stage)
     with recorder.scope(Origin(Phase.BACKWARD), "the optimizer's compute_gradients"):
@@ -57,14 +59,27 @@ def _handle(variable: tf.Variable) -> tf.Tensor:
     return variable.op.outputs[0]
 
 
-def _variables_behind(tensors: List[tf.Tensor], passes: Callable[[tf.Tensor], bool]) -> Set[tf.Tensor]:
+def _behind(tensors: List[tf.Tensor], passes: Callable[[tf.Tensor], bool]) -> Set[tf.Tensor]:
     pending, seen = list(tensors), set(tensors)
     while pending:
         tensor = pending.pop()
         unseen = set(tensor.op.inputs) - seen if passes(tensor) else set()
         seen |= unseen
         pending += unseen
-    return {tensor for tensor in seen if variable_of(tensor) is tensor}
+    return seen
+
+
+def _variables_behind(tensors: List[tf.Tensor], passes: Callable[[tf.Tensor], bool]) -> Set[tf.Tensor]:
+    return {tensor for tensor in _behind(tensors, passes) if variable_of(tensor) is tensor}
+
+
+def _refuse_outer_control_flow(loss: tf.Tensor) -> None:
+    junctions = [tensor for tensor in _behind([loss], _passes_gradients) if tfcompat.in_v1_control_flow(tensor.op)]
+    for handle in _variables_behind(junctions, _passes_gradients) & set(map(_handle, tf.trainable_variables())):
+        raise ValueError(
+            f"The loss depends on {handle.op.name} through a version 1 conditional or loop that was made outside the "
+            "pipeline, which cannot be differentiated there. Make it inside the stage that uses it."
+        )
 
 
 def _passes_gradients(tensor: tf.Tensor) -> bool:

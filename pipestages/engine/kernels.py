@@ -16,6 +16,7 @@ Attributes = Dict[tf.Operation, Dict[str, tf.AttrValue]]
 
 # XLA clamps a bad index or label where TensorFlow raises, and compiling must not change what a program does.
 _VALIDATING = ("Gather", "Scatter", "Sparse", "Segment", "EnsureShape", "InTopK", "Bincount", "TensorList", "Optional")
+_DIVIDING = ("Div", "Mod", "Pow")  # of integers, by zero
 _CONTRACTIONS = ("MatMul", "Conv", "Einsum", "FusedBatchNorm", "Pool", "BiasAdd")
 _WORTH_FUSING = 1 << 15  # elements; on smaller tensors, launching a compiled cluster costs more than it saves
 
@@ -53,8 +54,9 @@ class Kernels:
         return ops if any(t.shape.num_elements() >= _WORTH_FUSING for op in ops for t in op.outputs) else []
 
     def _is_safe(self, op: tf.Operation) -> bool:
-        calls = any(called_functions(op.node_def))
-        return self._flow.effects(op) == PURE and not calls and not any(word in op.type for word in _VALIDATING)
+        is_whole = any(tensor.dtype.is_integer for tensor in op.outputs)
+        validates = any(word in op.type for word in _VALIDATING + (_DIVIDING if is_whole else ()))
+        return self._flow.effects(op) == PURE and not validates and not any(called_functions(op.node_def))
 
 
 def _has_fixed_shapes(op: tf.Operation) -> bool:

@@ -64,16 +64,15 @@ class Lowering:
 
     def run(self) -> tf.Operation:
         rows = self._tables.rows(self._counts.micro_batches)
-        # Snapshots come before any update. Runs from two threads would share the channels.
+        # Snapshots come before any update. Runs from two threads would share the channels, so they take turns.
         with tf.control_dependencies([*self._flow.trace.inputs, *self._flow.preconditions]):
-            key = self.lock.acquire()
-        with tf.control_dependencies([key]):
-            cleared = self._resources.begin_run()
-            first = self.step_counter.read()
-        with tf.control_dependencies(cleared):
-            first = tf.identity(first)
+            return tf.group(self.lock.holding(lambda: [self._steps(rows)]))
+
+    def _steps(self, rows: Dict[int, tf.Tensor]) -> tf.Tensor:
+        with tf.control_dependencies(self._resources.begin_run()):
+            first = tf.identity(self.step_counter.read())
         end = first + tf.cast(self._counts.steps, tf.int64)
-        last = tf.while_loop(
+        return tf.while_loop(
             lambda step: step < end,
             lambda step: self._step(step, rows),
             [first],
@@ -81,14 +80,15 @@ class Lowering:
             back_prop=False,
             name="step",
         )
-        with tf.control_dependencies([last]):
-            return self.lock.release(key)
 
     def _step(self, step: tf.Tensor, rows: Dict[int, tf.Tensor]) -> tf.Tensor:
         flow, shared = self._flow, Copier(self._flow, self._seeder, step)
+        scope = tf.get_default_graph().get_name_scope()
         with tf.control_dependencies([step]):  # or the reads would not wait for the last step's update
             for op in flow.at(Rate.STEP):
-                shared.copy_beside_inputs(op)
+                stage = flow.trace.origins[op].stage if op in flow.trace.origins else -1
+                with tf.name_scope(f"{scope}/stage_{stage}/once/" if stage >= 0 else f"{scope}/"):  # for errors
+                    shared.copy_beside_inputs(op)
             ready = tf.group(self._resources.begin_step())
             ends = self._feed()
         ends += [shared.copies[op] for op in flow.at(Rate.STEP) if flow.effects(op).reads]

@@ -43,10 +43,10 @@ def base_seed(step: tf.Tensor, micro_batch: Any, replica: Any) -> tf.Tensor:
 
 
 def chosen_seeds(op: tf.Operation) -> Tuple[int, int]:
-    """The graph's seed and the op's, with 1 for an op seed that TensorFlow made up from the size of the graph."""
+    """The graph's seed and the op's, with -1 for an op seed that TensorFlow made up from the size of the graph."""
     seed, seed2 = op.get_attr("seed"), op.get_attr("seed2")
     is_made_up = op.graph.seed is not None and 0 < tfcompat.op_id(op) - seed2 <= 2
-    return (seed, 1 if is_made_up else seed2)
+    return (seed, -1 if is_made_up else seed2)
 
 
 class Seeder:
@@ -58,7 +58,10 @@ class Seeder:
     def seed(self, op: tf.Operation, node: NodeDef, inputs: List[tf.Tensor], base: tf.Tensor) -> List[tf.Operation]:
         """Change `node` and `inputs`, which are to copy `op`. Return the ops that the copy has to wait for."""
         if op.type in STATELESS_FORMS:
-            inputs.insert(_make_stateless(node), base + self._offset(chosen_seeds(op), self._numbers[op]))
+            # As in a plain graph, ops that were given the same seed draw alike: an image and its labels flip together.
+            seeds = chosen_seeds(op)
+            numbers = [] if any(seeds) and seeds[1] != -1 else [self._numbers[op]]
+            inputs.insert(_make_stateless(node), base + self._offset(seeds, *numbers))
             return []
         # Threading a seed through nested functions would change all their signatures. Instead each random op in them
         # finds a variable of its own by name, which is set here.

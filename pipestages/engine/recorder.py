@@ -33,6 +33,7 @@ class Recorder:
         self.origins: Dict[tf.Operation, Origin] = {}
         self.made: List[Tuple[str, Dict[tf.Operation, Tuple[tf.Tensor, ...]]]] = []
         self._set_up: Set[int] = set()
+        self._makes_slots_old_style = False
 
     @contextlib.contextmanager
     def scope(self, origin: Origin, title: str = "") -> Iterator[None]:
@@ -41,6 +42,10 @@ class Recorder:
         It adds no name scope, or the names of variables would depend on the cuts.
         """
         first = len(self.graph.get_operations())
+        # Stages may only write resource variables, but an optimizer's slots have to be of their variable's kind.
+        self._makes_slots_old_style = origin.phase is Phase.UPDATE and any(
+            tfcompat.is_ref(variable.op.outputs[0]) for variable in tf.trainable_variables()
+        )
         try:
             with tfcompat.control_flow_version(2), tf.variable_creator_scope(self._make_variable):
                 yield
@@ -56,7 +61,7 @@ class Recorder:
 
     def _make_variable(self, create: Callable[..., Any], **arguments: Any) -> Any:
         first = len(self.graph.get_operations())
-        variable = create(**dict(arguments, use_resource=True))
+        variable = create(**(arguments if self._makes_slots_old_style else dict(arguments, use_resource=True)))
         self._set_up.update(range(first, len(self.graph.get_operations())))
         return variable
 

@@ -3,7 +3,7 @@
 from typing import Any, Dict, List, Optional, Tuple, Union
 
 from pipestages.engine.accumulators import Accumulator, Reduction
-from pipestages.engine.collectors import Collector, PaddedSumCollector, SumCollector
+from pipestages.engine.collectors import Collector, LastValues, PaddedSumCollector, SumCollector
 from pipestages.engine.dataflow import Dataflow
 from pipestages.engine.exchange import Exchange
 from pipestages.engine.marks import Enqueue
@@ -39,7 +39,9 @@ class Resources:
             elif tensors:
                 self.links[source, target] = [Stash(tensors, device) for device in devices]
         self.accumulators: Dict[Share, Accumulator] = {
-            share: Accumulator(share.gradient.total, share.stage, reduction)
+            share: Accumulator(
+                _accumulated(share.gradient.total, trace.loss_weight is not None), share.stage, reduction
+            )
             for segment in segments.values()
             for share in segment.shares
         }
@@ -50,7 +52,7 @@ class Resources:
         stages = {op: key.stage for key, segment in segments.items() for op in segment.ops}
         self.state = {handle: StageVariable(handle, stages[ops[0]], placement) for handle, ops in flow.state.items()}
         self.exchanges = {key: Exchange(s.joins, key.stage, placement) for key, s in segments.items() if s.joins}
-        self.latest = {key: Collector(s.latest, self.count, placement, True) for key, s in segments.items() if s.latest}
+        self.latest = {key: LastValues(s.latest, self.count, placement) for key, s in segments.items() if s.latest}
         homes = {enqueue: key for key, segment in segments.items() for enqueue in segment.enqueues}
         self.outfeeds = {enqueue: self._collector(enqueue, homes.get(enqueue)) for enqueue in trace.notes.enqueues}
 
@@ -73,3 +75,8 @@ class Resources:
         accumulators = list(self.accumulators.values()) + ([self.weight] if self.weight else [])
         others = [*self.state.values(), *self.outfeeds.values()]
         return [op for one in accumulators for op in one.reset()] + [op for one in others for op in one.begin_step()]
+
+
+def _accumulated(total: tf.Tensor, is_weighted: bool) -> tf.TensorSpec:
+    """A 16-bit gradient times a count of tokens would overflow before it is divided by their total."""
+    return tf.TensorSpec(total.shape, tf.float32 if is_weighted and total.dtype.size < 4 else total.dtype)

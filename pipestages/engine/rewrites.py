@@ -14,6 +14,8 @@ def simplify(trace: Trace, effects: EffectFinder) -> None:
     origins = trace.origins
     for op in origins:
         _use_own_handles(op)
+        if origins[op].phase is Phase.UPDATE:
+            _read_old_style_variables_afresh(op, trace)
     in_stages = [op for op, origin in origins.items() if origin.phase is not Phase.UPDATE]
     written = {op.inputs[index] for op in in_stages for index in effects.of(op).writes}
     for op in in_stages:
@@ -30,6 +32,14 @@ def _use_own_handles(op: tf.Operation) -> None:
         handle = variable_of(tensor) if tensor.dtype == tf.resource else None
         if handle is not None and handle is not tensor:
             tfcompat.replace_input(op, index, handle)
+
+
+def _read_old_style_variables_afresh(op: tf.Operation, trace: Trace) -> None:
+    """Such a variable's one read op shares its buffer, so optimizers count on it to show what they have just written."""
+    for index, tensor in enumerate(list(op.inputs)):
+        read = tensor.op
+        if read not in trace.origins and read.type == "Identity" and tfcompat.is_ref(read.inputs[0]):
+            tfcompat.replace_input(op, index, read.inputs[0])
 
 
 def _from_static_shapes(op: tf.Operation) -> Optional[List[tf.Tensor]]:

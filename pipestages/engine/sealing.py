@@ -22,6 +22,10 @@ def seal(flow: Dataflow) -> None:
         entries[:] = kept
     for op in inner:
         graph.prevent_fetching(op)
+    for op in flow.at(Rate.STEP):
+        if not flow.effects(op).reads:  # the pipeline runs a copy, which a fed value would not reach
+            for tensor in op.outputs:
+                graph.prevent_feeding(tensor)
 
 
 def _inner_ops(flow: Dataflow) -> Set[tf.Operation]:

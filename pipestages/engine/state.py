@@ -66,7 +66,7 @@ def _mean(values: tf.Tensor, count: int) -> tf.Tensor:
     """Exact where the replicas agree, as on a counter. Values that have no mean are taken from the first replica."""
     dtype, first = values.dtype, values[0]
     if dtype.is_floating or dtype.is_complex:
-        return first + tf.reduce_mean(values - first, 0)
+        return tf.where_v2(tf.reduce_all(tf.equal(values, first), 0), first, tf.reduce_mean(values, 0))
     if not dtype.is_integer:
         return first
     wide = tf.cast(values, tf.int64)

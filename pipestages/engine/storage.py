@@ -3,7 +3,7 @@
 Everything here is made outside all loops, and used inside them.
 """
 
-from typing import Any, List, Sequence
+from typing import Any, Callable, List, Sequence
 
 from pipestages.tfcompat import tf
 
@@ -128,17 +128,18 @@ class Pile(Channel):
 
 
 class Lock:
-    """Held from `acquire` until `release`, or until the run fails."""
-
     def __init__(self, device: str) -> None:
         self._device = host_of(device)
         with tf.init_scope(), tf.device(self._device):
             self._mutex = tf.raw_ops.MutexV2(shared_name=unique_name("lock"))
 
-    def acquire(self) -> tf.Tensor:
+    def holding(self, build: Callable[[], List[Any]]) -> List[Any]:
+        """Make the ops or tensors of `build` run under the lock. A run that fails lets go of it too."""
         with tf.device(self._device):
-            return tf.raw_ops.MutexLock(mutex=self._mutex)
-
-    def release(self, key: tf.Tensor) -> tf.Operation:
-        with tf.device(self._device):
-            return tf.raw_ops.ConsumeMutexLock(mutex_lock=key)
+            key = tf.raw_ops.MutexLock(mutex=self._mutex)
+        with tf.control_dependencies([key]):
+            results = build()
+        with tf.control_dependencies(results), tf.device(self._device):
+            released = tf.raw_ops.ConsumeMutexLock(mutex_lock=key)
+        with tf.control_dependencies([released]):
+            return [released if isinstance(one, tf.Operation) else tf.identity(one) for one in results]

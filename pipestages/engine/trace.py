@@ -111,7 +111,10 @@ def _first_arguments(trace: Trace, spec: PipelineSpec) -> Tuple[List[Any], Dict[
 
 
 def _snapshot(value: Any) -> tf.Tensor:
-    tensor = tf.convert_to_tensor(value)
+    try:
+        tensor = tf.convert_to_tensor(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"Each of `inputs` must be one tensor, number, array or variable, not {value!r}.") from None
     if tensor.op.type == "Const":
         return tensor
     if any(tfcompat.is_ref(source) for source in [tensor, *tensor.op.inputs]):

@@ -34,7 +34,7 @@ class Update:
         for share, accumulator in resources.accumulators.items():
             self._accumulators[share.gradient].append(accumulator)
         self._weight = resources.weight.pooled_total() if resources.weight else None
-        self._latest = [(program.segments[key].latest, one, one.take()) for key, one in resources.latest.items()]
+        self._latest = [(program.segments[key].latest, one.take()) for key, one in resources.latest.items()]
         self._group_sums: Dict[tf.Operation, tf.Tensor] = {}
 
     def run(self) -> List[tf.Operation]:
@@ -139,8 +139,8 @@ class Update:
         return copier
 
     def _bind_latest(self, copier: Copier, replica: Any) -> None:
-        for tensors, collector, packed in self._latest:
-            copier.bind(tensors, collector.packing.unpack([tensor[0, replica] for tensor in packed]))
+        for tensors, values_of in self._latest:
+            copier.bind(tensors, values_of(replica))
 
     def _total(self, gradient: Gradient, at: Optional[Position]) -> tf.Tensor:
         """One replica's accumulated gradient, or with no position the mean of all replicas'."""
@@ -149,4 +149,5 @@ class Update:
             if not parts:
                 return tf.zeros(gradient.total.shape, gradient.total.dtype)
             total = sum(parts[1:], parts[0])
-            return total if self._weight is None else tf.div_no_nan(total, tf.cast(self._weight, total.dtype))
+            total = total if self._weight is None else tf.div_no_nan(total, tf.cast(self._weight, total.dtype))
+            return tf.cast(total, gradient.total.dtype)

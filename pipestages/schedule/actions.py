@@ -42,13 +42,13 @@ class Schedule:
     devices: Tuple[Tuple[Action, ...], ...]
 
     def __str__(self) -> str:
-        return "\n".join(" ".join(map(str, actions)) for actions in self.devices)
+        return "\n".join(" ".join(map(str, actions)) or "-" for actions in self.devices)
 
     @staticmethod
     def parse(text: str) -> "Schedule":
-        """Read what `str()` gives: a line for each device, with spaces or commas between actions."""
+        """Read what `str()` gives: a line for each device, with spaces or commas between actions, or "-" for none."""
         lines = [line.replace(",", " ").split() for line in text.splitlines()]
-        return Schedule(tuple(tuple(map(Action.parse, words)) for words in lines if words))
+        return Schedule(tuple(tuple(Action.parse(word) for word in words if word != "-") for words in lines if words))
 
     def actions(self) -> Iterator[Action]:
         return (action for actions in self.devices for action in actions)

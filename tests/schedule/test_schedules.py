@@ -33,9 +33,9 @@ def test_bubble_and_stash_equal_the_formulas(schedule, p, extra):
     assert result.stash == tuple(stash[schedule.name](d) for d in range(p))
 
 
-@given(schedules, st.integers(1, 5), st.integers(1, 6))
-def test_the_text_form_reads_back(schedule, p, m):
-    built = build_schedule(schedule, range(p), m)
+@given(schedules, mappings, st.integers(1, 6))
+def test_the_text_form_reads_back(schedule, mapping, m):
+    built = build_schedule(schedule, mapping, m)
     assert Schedule.parse(str(built).lower().replace(" ", ", ").replace("\n", "\r\n\r\n")) == built
 
 
