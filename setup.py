@@ -30,6 +30,7 @@ setup(
         "pyyaml",
         "tqdm",
         "pillow",
+        "wrapt",
         'dataclasses; python_version < "3.7"',
         'importlib_metadata; python_version < "3.8"',
     ],

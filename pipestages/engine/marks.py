@@ -4,7 +4,7 @@ import contextlib
 import enum
 import threading
 from dataclasses import dataclass, field
-from typing import Any, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Tuple
 
 from pipestages import tfcompat
 from pipestages.tfcompat import nest, tf
@@ -45,6 +45,7 @@ class Notes:
     replicas: int
     enqueues: List[Enqueue] = field(default_factory=list)
     skips: List[tf.Tensor] = field(default_factory=list)
+    start_next_stage: Optional[Callable[[], None]] = None  # lets one stage's function trace the later stages too
 
 
 _tracing = threading.local()

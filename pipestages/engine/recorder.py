@@ -33,6 +33,12 @@ class Recorder:
         self.origins: Dict[tf.Operation, Origin] = {}
         self.made: List[Tuple[str, Dict[tf.Operation, Tuple[tf.Tensor, ...]]]] = []
         self._set_up: Set[int] = set()
+        self._cuts: List[Tuple[int, str]] = []
+        self._ahead: List[List[tf.Operation]] = []
+
+    def cut(self, title: str) -> None:
+        """Leave the ops that the open scope makes from now on to the next scope, whose title this is."""
+        self._cuts.append((len(self.graph.get_operations()), title))
         self._makes_slots_old_style = False
 
     @contextlib.contextmanager
@@ -51,13 +57,20 @@ class Recorder:
                 yield
         except Exception as error:
             if title:
-                _name_the_place(error, title)
+                _name_the_place(error, self._cuts[-1][1] if self._cuts else title)
             raise
-        numbered = enumerate(self.graph.get_operations()[first:], first)
-        ops = [op for number, op in numbered if number not in self._set_up]
+        ops = self._take_ops(first)
         self.origins.update(dict.fromkeys(ops, origin))
         if title:
             self.made.append((title, {op: tuple(op.inputs) for op in ops}))
+
+    def _take_ops(self, first: int) -> List[tf.Operation]:
+        every = self.graph.get_operations()
+        bounds = [first, *(number for number, _ in self._cuts), len(every)]
+        own, *later = [[every[n] for n in range(*span) if n not in self._set_up] for span in zip(bounds, bounds[1:])]
+        inherited = self._ahead[0] if self._ahead else []
+        self._cuts, self._ahead = [], self._ahead[1:] + later
+        return inherited + own
 
     def _make_variable(self, create: Callable[..., Any], **arguments: Any) -> Any:
         first = len(self.graph.get_operations())

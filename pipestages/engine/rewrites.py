@@ -35,7 +35,7 @@ def _use_own_handles(op: tf.Operation) -> None:
 
 
 def _read_old_style_variables_afresh(op: tf.Operation, trace: Trace) -> None:
-    """Such a variable's one read op shares its buffer, so optimizers count on it to show what they have just written."""
+    """Such a variable's one read op shares its buffer, so optimizers expect it to show what they just wrote."""
     for index, tensor in enumerate(list(op.inputs)):
         read = tensor.op
         if read not in trace.origins and read.type == "Identity" and tfcompat.is_ref(read.inputs[0]):

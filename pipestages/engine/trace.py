@@ -4,8 +4,9 @@ The ops that they make stay in the graph but never run. They are the pattern tha
 anything that works in a plain graph (collections, Keras layers, outer tensors) works in a stage.
 """
 
+import contextlib
 from dataclasses import dataclass, field
-from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
 
 from pipestages import tfcompat
 from pipestages.engine import marks
@@ -85,13 +86,32 @@ def _trace_stages(trace: Trace, spec: PipelineSpec, placement: Placement) -> Any
             trace.titles.append(_title(number, branch if stage.concurrent else None, function))
             origin = Origin(Phase.FORWARD, trace.last_stage)
             with trace.recorder.scope(origin, trace.titles[-1]), tf.device(placement.name(origin.stage)):
-                outputs = nest.map_structure(_as_tensor, function(*arguments, **keywords))
+                with _tracing_ahead(trace, spec, placement, number):
+                    outputs = nest.map_structure(_as_tensor, function(*arguments, **keywords))
                 trace.devices.append(tfcompat.current_device())
             trace.calls.append(((arguments, keywords), outputs))
             joined += _spread(outputs)
         outputs = joined if stage.concurrent else outputs
         arguments, keywords = joined, {}
     return outputs
+
+
+@contextlib.contextmanager
+def _tracing_ahead(trace: Trace, spec: PipelineSpec, placement: Placement, number: int) -> Iterator[None]:
+    """A model's single call spans several stages, and says where each starts. Their own functions still follow."""
+    later = enumerate(range(number + 1, len(spec.stages)), trace.last_stage + 1)
+
+    def start_next_stage() -> None:
+        stage, entry = next(later, (0, 0))
+        if not stage:
+            raise ValueError("the model has more stages than the pipeline was given.")
+        trace.recorder.cut(_title(entry, None, spec.stages[entry].functions[0]))
+        scopes.enter_context(tf.device(placement.name(stage)))
+
+    with contextlib.ExitStack() as scopes:
+        trace.notes.start_next_stage = start_next_stage
+        yield
+    trace.notes.start_next_stage = None
 
 
 def _first_arguments(trace: Trace, spec: PipelineSpec) -> Tuple[List[Any], Dict[str, Any]]:
