@@ -6,6 +6,7 @@ Every way of cutting a model comes down to a `Network` and an `Assignment`.
 from pipestages.compose.allocation import StageSummary, allocation
 from pipestages.compose.arguments import pipeline_arguments
 from pipestages.compose.assignment import Assignment
+from pipestages.compose.automatic import auto_plan, profile_layers
 from pipestages.compose.layers import Layer, chain
 from pipestages.compose.memory import stage_options
 from pipestages.compose.network import Network
@@ -18,7 +19,9 @@ __all__ = [
     "StageSummary",
     "Training",
     "allocation",
+    "auto_plan",
     "chain",
     "pipeline_arguments",
+    "profile_layers",
     "stage_options",
 ]

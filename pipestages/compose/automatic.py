@@ -1,0 +1,86 @@
+"""Automatic assignment: profile the layers, then search."""
+
+import contextlib
+import dataclasses
+from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+
+from pipestages.backends import GRAPHCORE, choose_backend
+from pipestages.compose.arguments import pipeline_arguments
+from pipestages.compose.assignment import Assignment
+from pipestages.compose.estimate import estimate
+from pipestages.compose.layers import Layer
+from pipestages.compose.network import Network
+from pipestages.compose.profiler import can_measure, measure, profiling_options
+from pipestages.compose.training import Training
+from pipestages.errors import UserError
+from pipestages.pipeline import pipeline
+from pipestages.queues import InfeedQueue, OutfeedQueue
+from pipestages.schedule import PipelineSchedule
+from pipestages.schedule.plans import Plan, Profile
+from pipestages.schedule.search import Limits, find_plan
+from pipestages.tfcompat import tf
+
+Make = Callable[[], Tuple[Network, Training, Any]]
+
+
+def auto_plan(
+    make: Make, count: int, devices: int, inputs: Sequence[Any] = (), memory: Optional[float] = None, **options: Any
+) -> Plan:
+    """The fastest way to train a network on at most `devices` devices, each with `memory` bytes.
+
+    Args:
+        make: returns the network, its `Training` and an endless dataset of micro-batches. It is called once, in a
+            scratch graph, and must make all its tensors and variables there.
+        count: the micro-batches in a step.
+        inputs: plain values for the pipeline's `inputs`.
+        options: further keywords of `pipeline()`. A `pipeline_schedule` or a `recompute` among them is kept to.
+    """
+    limits = limits_for(devices, memory, options.get("pipeline_schedule"), options.get("recompute"))
+    profile = profile_layers(make, devices, inputs, **options)
+    return choose_plan(profile, count * options.get("replicas", 1), limits)
+
+
+def profile_layers(make: Make, devices: int, inputs: Sequence[Any] = (), **options: Any) -> Profile:
+    """Each layer's time and sizes, with the head counted in the last. The arguments are those of `auto_plan`."""
+    with tf.Graph().as_default():
+        tf.get_variable_scope().set_use_resource(True)
+        network, training, dataset = make()
+        names, assignment = [layer.name for layer in network.layers], spread_evenly(network.layers, devices)
+        if not can_measure():
+            return estimate(names, network.stages(assignment), inputs, dataset)
+        infeed, outfeed = InfeedQueue(dataset), OutfeedQueue()
+        arguments: Dict[str, Any] = {
+            "pipeline_schedule": PipelineSchedule.Interleaved,
+            **pipeline_arguments(network, assignment, training),
+            **options,
+            **profiling_options(len(set(assignment.devices))),
+        }
+        step = pipeline(inputs=list(inputs), infeed_queue=infeed, outfeed_queue=outfeed, **arguments)
+        return measure(names, step, infeed.initializer)
+
+
+def spread_evenly(layers: Sequence[Layer], devices: int) -> Assignment:
+    """A stage for each layer, and as many layers on each device."""
+    used = min(devices, len(layers))
+    return Assignment.one_per_stage(layers, [index * used // len(layers) for index in range(len(layers))])
+
+
+def limits_for(devices: int, memory: Optional[float], schedule: Any, recompute: Optional[bool]) -> Limits:
+    """None leaves the schedule, or the recomputation, to the search."""
+    if recompute not in (None, True, False):
+        raise UserError(f"recompute must be True, False or None here, since the stages are not known yet: {recompute}.")
+    limits = Limits(devices, memory, recompute=recompute)
+    return limits if schedule is None else dataclasses.replace(limits, schedules=(PipelineSchedule.parse(schedule),))
+
+
+def choose_plan(profile: Profile, count: int, limits: Limits) -> Plan:
+    """`find_plan`, among the plans that the back end can run."""
+    if choose_backend() != GRAPHCORE:
+        return find_plan(profile, count, limits)
+    limits = dataclasses.replace(limits, for_ipus=True)
+    # IPUs recompute all stages or none.
+    if not limits.recompute:
+        with contextlib.suppress(*[UserError] * (limits.recompute is None)):
+            return find_plan(profile, count, dataclasses.replace(limits, recompute=False))
+    plan = find_plan(profile, count, dataclasses.replace(limits, recompute=True))
+    return dataclasses.replace(plan, recompute=(True,) * len(plan.stages))

@@ -1,0 +1,67 @@
+"""Layer costs from the shapes of the forward pass. Nothing runs, so it suits a model that this machine cannot hold."""
+
+from typing import Any, Callable, Dict, List, Mapping, Sequence
+
+import numpy as np
+
+from pipestages.compose.footprint import VIEWS, Footprint
+from pipestages.schedule.plans import Profile
+from pipestages.tfcompat import nest, tf
+
+FLOPS, BYTES_PER_SECOND = 1e11, 2e10  # a nominal CPU core
+_COPIES = 3  # a weight and two moments
+_UPDATE_PASSES = 20
+# The gradients of these need no forward value.
+_LINEAR = (*VIEWS, "Add", "AddV2", "AddN", "Sub", "BiasAdd", "Transpose", "Mean", "Sum", "Cast", "Pad", "ConcatV2")
+_LINEAR += ("Shape", "Slice", "StridedSlice", "Split", "Pack", "Unpack", "GatherV2", "AvgPool")
+
+
+def estimate(
+    names: Sequence[str], stages: Sequence[Callable[..., Any]], inputs: Sequence[Any], dataset: Any
+) -> Profile:
+    """Calls each stage once in the default graph, and counts it as one layer."""
+    graph = tf.get_default_graph()
+    types, shapes = tf.data.get_output_types(dataset), tf.data.get_output_shapes(dataset)
+    element = nest.map_structure(tf.placeholder, types, shapes)
+    keywords = dict(element) if isinstance(element, Mapping) else {}
+    arguments = [*map(tf.convert_to_tensor, inputs), *([] if keywords else _spread(element))]
+    layer_of: Dict[tf.Operation, int] = {}
+    for layer, stage in enumerate(stages):
+        first = len(graph.get_operations())
+        arguments, keywords = _spread(stage(*arguments, **keywords)), {}
+        layer_of.update(dict.fromkeys(graph.get_operations()[first:], layer))
+    varying = {tensor.op for tensor in nest.flatten(element)}
+    for op in layer_of:
+        if op.type != "Shape" and any(tensor.op in varying for tensor in op.inputs):
+            varying.add(op)
+    footprint, forward = Footprint(layer_of, varying), np.zeros(len(names))
+    stashed: List[tf.Tensor] = []
+    for op in varying.intersection(layer_of):
+        moved = 0 if op.type in VIEWS else sum(map(footprint.size, (*op.inputs, *op.outputs)))
+        forward[layer_of[op]] += _arithmetic(op) / FLOPS + moved / BYTES_PER_SECOND
+        stashed += [tensor for tensor in op.inputs if tensor.op in varying and op.type not in _LINEAR]
+    layers = footprint.layers(names, [(time, 2 * time) for time in forward], stashed, _COPIES)
+    update = _UPDATE_PASSES * 4 * sum(layer.parameters for layer in layers) / BYTES_PER_SECOND
+    return Profile(layers, update, footprint.ties, measured=False)
+
+
+def _arithmetic(op: tf.Operation) -> float:
+    """The multiplications and additions of a matrix product or a convolution."""
+    if op.type.startswith(("MatMul", "BatchMatMul")):
+        transposed = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
+        summed = _dimensions(op.inputs[0])[-2:][0 if transposed else -1]
+    elif op.type in ("Conv2D", "Conv3D"):
+        summed = int(np.prod(_dimensions(op.inputs[1])[:-1]))
+    elif op.type == "Conv2DBackpropInput":  # a transposed convolution
+        return 2.0 * np.prod(_dimensions(op.inputs[2]) + _dimensions(op.inputs[1])[:-1], dtype=float)
+    else:
+        return 0.0
+    return 2.0 * summed * np.prod(_dimensions(op.outputs[0]), dtype=float)
+
+
+def _dimensions(tensor: tf.Tensor) -> List[int]:
+    return [size or 1 for size in tensor.shape.as_list()] if tensor.shape.ndims else [1]
+
+
+def _spread(values: Any) -> List[Any]:
+    return list(values) if isinstance(values, (list, tuple)) else [values]
