@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Dict, Optional
 
-from pipestages.documents import MAX_BYTES, parse_value, read_mapping  # noqa: F401
+from pipestages.documents import parse_value, read_mapping
 from pipestages.errors import UserError, suggest
 from pipestages.files import bundled_configs
 

@@ -8,7 +8,7 @@ import functools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Dict, Iterator, List, Optional, Sequence
+from typing import Callable, Dict, Iterator, List, Mapping, Optional, Sequence
 
 import numpy as np
 
@@ -132,13 +132,15 @@ def _compare_with_plain_loop(
         unmatched = sorted(set(variables_by_name()) ^ set(states[0]))
         if unmatched:
             raise RunFailed(f"Only one of the pipeline and the plain loop has the variables {shorten(unmatched)}.")
-        trainable = [variable.op.name for variable in tf.trainable_variables()]
+        # A float32's last digits vanish when autocast rounds it.
+        nudge = max(_NUDGE, runner.options["precision"].epsilon / 8)
+        nudges = {variable.op.name: nudge for variable in tf.trainable_variables()}
         with tf.Session() as session, data_faults_explained():
             session.run([data.initializer, tf.local_variables_initializer(), tf.tables_initializer()])
             for step, rate in enumerate(rates, 1):
                 micro_batches = [session.run(next_micro_batch) for _ in range(runner.micro_batches_per_step)]
                 take_step = functools.partial(loop.step, session, micro_batches=micro_batches, learning_rate=rate)
-                yield from _compare_step(step, states[step - 1], states[step], take_step, trainable, tolerance)
+                yield from _compare_step(step, states[step - 1], states[step], take_step, nudges, tolerance)
 
 
 def _compare_step(
@@ -146,7 +148,7 @@ def _compare_step(
     before: Arrays,
     pipelined: Arrays,
     take_step: Callable[[Arrays], Arrays],
-    trainable: Sequence[str],
+    nudges: Mapping[str, float],
     tolerance: float,
 ) -> List[Comparison]:
     plain = take_step(before)
@@ -154,7 +156,7 @@ def _compare_step(
     difference = {name: _norm(_minus(plain[name], pipelined[name])) for name in plain}
     floor = {name: tolerance * update[name] + _last_place(plain[name]) for name in plain}
     allowed = dict(floor)
-    effects = _rounding_effects(before, plain, take_step, trainable)
+    effects = _rounding_effects(before, plain, take_step, nudges)
     for _ in range(_NUDGE_TRIALS):
         if all(difference[name] <= allowed[name] for name in plain):
             break
@@ -164,7 +166,7 @@ def _compare_step(
 
 
 def _rounding_effects(
-    before: Arrays, plain: Arrays, take_step: Callable[[Arrays], Arrays], trainable: Sequence[str]
+    before: Arrays, plain: Arrays, take_step: Callable[[Arrays], Arrays], nudges: Mapping[str, float]
 ) -> Iterator[Dict[str, float]]:
     """How far each update of the plain loop itself moves when the weights are nudged in their last digits.
 
@@ -174,8 +176,8 @@ def _rounding_effects(
     random = np.random.RandomState(0)
     while True:
         nudged = dict(before)
-        for name in trainable:
-            factors = 1 + _NUDGE * random.standard_normal(np.shape(before[name]))
+        for name, nudge in nudges.items():
+            factors = 1 + nudge * random.standard_normal(np.shape(before[name]))
             nudged[name] = np.asarray(before[name] * factors, before[name].dtype)
         after = take_step(nudged)
         yield {name: _norm(_minus(after[name], nudged[name]) - _minus(plain[name], before[name])) for name in plain}

@@ -50,7 +50,7 @@ def test_a_difference_is_let_by_only_where_the_plain_loop_magnifies_rounding_as_
         return {"steady": values["steady"] + 1, "touchy": 2 + 1e4 * (values["touchy"] - 1)}
 
     pipelined = {name: value + 1.001 for name, value in before.items()}
-    comparisons = verify._compare_step(1, before, pipelined, take_step, list(before), tolerance=1e-4)
+    comparisons = verify._compare_step(1, before, pipelined, take_step, dict.fromkeys(before, 5e-7), tolerance=1e-4)
     assert {c.variable: c.agrees for c in comparisons} == {"steady": False, "touchy": True}
 
 
