@@ -1,6 +1,6 @@
 """Weight decay that goes through the optimizer: an L2 penalty that is absent from the reported loss."""
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Optional, Sequence
 
 from pipestages.optim import settings
 from pipestages.optim.gradients import map_gradients, name_matches, suited_to, wide, widened
@@ -11,15 +11,20 @@ from pipestages.wrapper import OptimizerWrapper
 class WeightDecay(OptimizerWrapper):
     """Adds `rate * w` to each gradient, once per step, except for variables whose names contain one of `exclude`.
 
-    Where the loss scale cancels through the learning rate, the gradients here still carry it: multiply `rate` by it.
+    Args:
+        lr_scale: how much of a loss scale the gradients still carry, to cancel through the learning rate. The decay
+            is multiplied by it too.
     """
 
     takes_wide_gradients = True
 
-    def __init__(self, optimizer: tf.train.Optimizer, rate: float, exclude: Sequence[str] = ()) -> None:
+    def __init__(
+        self, optimizer: tf.train.Optimizer, rate: float, exclude: Sequence[str] = (), lr_scale: Optional[float] = None
+    ) -> None:
         super().__init__(optimizer)
         self._rate = settings.non_negative("weight_decay", rate)
         self._exclude = settings.fragments(exclude)
+        self._lr_scale = None if lr_scale is None else settings.positive("lr_scale", lr_scale)
 
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> tf.Operation:
         pairs = map_gradients(self._decayed, widened(grads_and_vars))
@@ -28,4 +33,4 @@ class WeightDecay(OptimizerWrapper):
     def _decayed(self, gradient: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
         if not self._rate or name_matches(variable, self._exclude):
             return gradient
-        return gradient + self._rate * tf.cast(wide(variable), gradient.dtype)
+        return gradient + self._rate * (self._lr_scale or 1.0) * tf.cast(wide(variable), gradient.dtype)
