@@ -3,7 +3,7 @@
 import argparse
 import statistics
 import time
-from typing import Any, Dict, Mapping
+from typing import Dict, List, Mapping
 
 import pipestages as ps
 from pipestages.engine.registry import built_pipelines
@@ -16,7 +16,10 @@ from pipestages.tfcompat import tf
 # One micro-batch a step keeps the rounds short, and gives the update its largest share of a step.
 SETTINGS = {"generated_data": True, "gradient_accumulation_count": 1, "loss_scaling": 128}
 DTYPES = ("float32", "bfloat16", "float16")
-FUSED = {"neither": (False, False), "Adam": (True, False), "clip-norm": (False, True), "both": (True, True)}
+LESS_FUSED = {
+    "nothing fused": ps.PrecisionPolicy(fused_adam=False, fused_clip_norm=False),
+    "Adam fused": ps.PrecisionPolicy(fused_adam=True, fused_clip_norm=False),
+}
 
 
 class Training:
@@ -51,7 +54,7 @@ class Training:
 
 def compare(title: str, trainings: Mapping[str, Training], rounds: int, seconds: float) -> None:
     """Prints a row for each training. Its time is set against the first one's within each round."""
-    times: Dict[str, Any] = {name: [] for name in trainings}
+    times: Dict[str, List[float]] = {name: [] for name in trainings}
     for training in trainings.values() if rounds else ():
         training.warm_up()
     for _ in range(rounds):
@@ -69,15 +72,16 @@ def compare(title: str, trainings: Mapping[str, Training], rounds: int, seconds:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="0 gives the stash sizes alone")
-    parser.add_argument("--seconds", type=float, default=0.25, help="for each policy in each round")
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each policy in each round")
     arguments = parser.parse_args()
     timing = (arguments.rounds, arguments.seconds)
     print("| config | policy | stash, KiB | ms a step | against the first |\n|---|---|---|---|---|")
     for config in ("digits", "bert-tiny"):
-        compare(config, {dtype: Training(config, ps.PrecisionPolicy(dtype)) for dtype in DTYPES}, *timing)
+        trainings = {dtype: Training(config, ps.PrecisionPolicy(dtype)) for dtype in DTYPES}
+        compare(config, trainings, *timing)
     if arguments.rounds:
-        policies = {name: ps.PrecisionPolicy(fused_adam=a, fused_clip_norm=c) for name, (a, c) in FUSED.items()}
-        compare("bert-tiny, fusing", {name: Training("bert-tiny", one) for name, one in policies.items()}, *timing)
+        less_fused = {name: Training("bert-tiny", policy) for name, policy in LESS_FUSED.items()}
+        compare("bert-tiny", {**less_fused, "Adam and clip-norm fused": trainings["float32"]}, *timing)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,8 @@ def state_keepers(ops: List[tf.Operation]) -> Set[tf.Operation]:
             users = write.inputs[0].consumers()
             outer_reads = [reader for user in users if user not in among for reader in _consumers(user)]
             found |= _reached([write], _sources, _reached(users + outer_reads, _consumers, among))
-    return found
+    # A fused batch norm keeps its statistics in float32 by itself.
+    return {op for op in found if not op.type.startswith("FusedBatchNorm")}
 
 
 def is_exempt(op: tf.Operation, dtype: tf.DType) -> bool:

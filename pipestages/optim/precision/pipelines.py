@@ -40,6 +40,10 @@ def cast(policy: PrecisionPolicy, function: StageFunction) -> StageFunction:
 def _rewrite(policy: PrecisionPolicy, ops: List[tf.Operation], outputs: Any) -> Tuple[Made, Any]:
     autocast = Autocast(policy)
     made = autocast.convert(ops)
+    if not made:
+        report_once(
+            f"Autocast to {policy.autocast} has no effect: no float32 op of the stages is in low_precision_ops."
+        )
     return made, autocast.converted(outputs)
 
 

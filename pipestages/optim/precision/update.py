@@ -65,7 +65,7 @@ def _with_loss_scale(optimizer: tf.train.Optimizer) -> tf.train.Optimizer:
         if isinstance(link, LossScaleOptimizer) and link.scale == 1:
             _check_gradients_untouched(link.opt)
             link.use_scale(DynamicScale())
-        if isinstance(link, (LossScaleOptimizer, tf.mixed_precision.MixedPrecisionLossScaleOptimizer)):
+        if isinstance(link, (LossScaleOptimizer, tf.train.experimental.MixedPrecisionLossScaleOptimizer)):
             return optimizer
     if isinstance(optimizer, CrossReplicaOptimizer):  # it stays outside, so that all replicas skip the same steps
         optimizer = copy.copy(optimizer)
