@@ -1,0 +1,175 @@
+"""The wrapper that users see."""
+
+import itertools
+from typing import Any, Dict, Iterable, List, Optional, Sequence, Tuple
+
+import numpy as np
+
+from pipestages.compose.assignment import Assignment
+from pipestages.compose.keras.data import Data, MicroBatch
+from pipestages.compose.keras.epochs import Callbacks, steps_of_each_epoch
+from pipestages.compose.keras.options import COUNT, Options
+from pipestages.compose.keras.passes import Mode, Pass
+from pipestages.compose.keras.program import Program
+from pipestages.compose.keras.stages import LayerAssignment, as_assignment, checked_stages
+from pipestages.compose.keras.structure import Structure
+from pipestages.compose.keras.versions import keras_of
+from pipestages.compose.network import Network
+from pipestages.errors import UserError
+from pipestages.spec import whole_number
+from pipestages.tfcompat import nest
+
+
+class PipelinedModel:
+    """Trains, evaluates and runs a Keras model as a pipeline. The weights and the optimizer's state stay the model's.
+
+    Args:
+        model: a Sequential or functional model, or a list of lists of layers, each list a stage.
+
+    Attributes:
+        model: the Keras model, to save or to use without a pipeline.
+    """
+
+    def __init__(self, model: Any) -> None:
+        layers = nest.flatten(list(model)) if isinstance(model, (list, tuple)) else []
+        self._keras = keras_of(layers[-1] if layers else model)
+        self.model = self._keras.api.Sequential(layers) if layers else model
+        self._structure = Structure(self._keras, self.model)
+        self._stages: Dict[str, int] = {}
+        self._devices: Optional[Sequence[int]] = None
+        self._options = Options({})
+        self._programs: Dict[Mode, Tuple[Any, Program]] = {}
+        if layers:
+            stages = [stage for stage, group in enumerate(model) for _ in nest.flatten(group)]
+            self.set_pipeline_stage_assignment(stages[-len(self._structure.calls) :])  # an Input needs none
+
+    def get_pipeline_stage_assignment(self) -> List[LayerAssignment]:
+        """A new entry for each call of a layer, in the order in which Keras runs them."""
+        calls = self._structure.calls
+        return [LayerAssignment(call.node.layer, self._stages.get(call.name), call.use) for call in calls]
+
+    def set_pipeline_stage_assignment(self, assignment: Any) -> None:
+        """Takes those entries with their stages filled in, a stage number for each of them, or an `Assignment`."""
+        self._stages = checked_stages(self._structure.calls, assignment)
+        self._devices = assignment.devices if isinstance(assignment, Assignment) else None
+
+    def set_pipelining_options(
+        self, gradient_accumulation_steps_per_replica: Optional[int] = None, **rest: Any
+    ) -> None:
+        """Set the micro-batches per step, and keywords of `pipeline()`. This replaces all earlier options."""
+        self._options = Options({COUNT: gradient_accumulation_steps_per_replica, **rest})
+
+    def compile(self, *arguments: Any, **keywords: Any) -> None:
+        """The model's own `compile`."""
+        self.model.compile(*arguments, **keywords)
+
+    def assignment(self) -> Assignment:
+        """The stages and devices, as `compose` describes them."""
+        if not self._stages:
+            raise UserError("The layers have no stages yet. Call set_pipeline_stage_assignment first.")
+        mapping = self._options.device_mapping
+        return as_assignment(self._stages, self._devices if mapping is None else mapping)
+
+    def network(self, x: Any, y: Any = None, sample_weight: Any = None) -> Network:
+        """The model in training, for any graph, with copies of its present weights. The planner takes this.
+
+        Its fields are the flattened arrays of data like the given, and its outputs are `loss` and `examples`.
+        """
+        specs = self._prepared(Mode.FIT, Data(self._keras, x, y, sample_weight, None))
+        order = self.assignment() if self._stages else Assignment([[call.name for call in self._structure.calls]])
+        return Pass(self._structure, Mode.FIT, specs, self_contained=True).network(order)
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: Optional[int] = None,
+        epochs: int = 1,
+        verbose: int = 1,
+        callbacks: Optional[Sequence[Any]] = None,
+        *,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: Optional[int] = None,
+    ) -> Any:
+        """Like Keras' `fit`, where a batch is a micro-batch and a step is a weight update. Returns the `History`."""
+        if self._options.count is None:
+            raise UserError(f"Say how many micro-batches make a step: set_pipelining_options({COUNT}=...).")
+        numbers = range(whole_number("initial_epoch", initial_epoch, 0), whole_number("epochs", epochs, 0))
+        data = Data(self._keras, x, y, sample_weight, batch_size)
+        validation = None if validation_data is None else self._validation(validation_data, batch_size)
+        stream = steps_of_each_epoch(data, shuffle, steps_per_epoch, self._options.step_size)
+        program = self._program(Mode.FIT, data)
+        with Callbacks(self._keras, self.model, callbacks or (), epochs, verbose) as hooks:
+            for epoch in itertools.takewhile(lambda _: not self.model.stop_training, numbers):
+                hooks.begin_epoch(epoch)
+                (step,) = self._keras.read([self.model.optimizer.iterations])
+                logs = self._measured(program, next(stream), int(step))
+                if validation is not None:
+                    scores = self._measured(self._program(Mode.EVALUATE, validation), validation.micro_batches())
+                    logs.update(("val_" + name, value) for name, value in scores.items())
+                hooks.end_epoch(epoch, logs)
+        return hooks.history
+
+    def evaluate(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: Optional[int] = None,
+        *,
+        sample_weight: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """The loss, or if there are metrics a list of the loss and their values."""
+        data = Data(self._keras, x, y, sample_weight, batch_size)
+        scores = self._measured(self._program(Mode.EVALUATE, data), data.micro_batches())
+        values = [scores["loss"]] + [value for name, value in scores.items() if name != "loss"]
+        return scores if return_dict else values if len(values) > 1 else values[0]
+
+    def predict(self, x: Any, batch_size: Optional[int] = None) -> Any:
+        """The model's outputs for every example, in order."""
+        data = Data(self._keras, x, None, None, batch_size)
+        program = self._program(Mode.PREDICT, data)
+        return program.joined(_not_empty(program.run(data.micro_batches())))
+
+    def _measured(self, program: Program, micro_batches: Iterable[MicroBatch], step: int = 0) -> Dict[str, Any]:
+        _not_empty(program.run(micro_batches, step))
+        return program.metrics()
+
+    def _validation(self, given: Any, batch_size: Optional[int]) -> Data:
+        if hasattr(given, "element_spec"):
+            return Data(self._keras, given, None, None, None)
+        if not isinstance(given, (list, tuple)) or len(given) not in (2, 3):
+            raise UserError("validation_data must be (x, y), (x, y, sample_weight) or a dataset.")
+        return Data(self._keras, given[0], given[1], given[2] if len(given) == 3 else None, batch_size)
+
+    def _program(self, mode: Mode, data: Data) -> Program:
+        """Building takes seconds, so each mode's program is kept until something that it was made from changes."""
+        if mode is not Mode.FIT:
+            data.require_end()
+        assignment, specs = self.assignment(), self._prepared(mode, data)
+        trainable = [id(weight) for weight in self.model.trainable_weights]
+        made_from = [self._options, self._keras.compilation(self.model), getattr(self.model, "optimizer", None)]
+        key = (assignment, repr(specs), trainable, list(map(id, made_from)), made_from)
+        if mode not in self._programs or self._programs[mode][0] != key:
+            self._programs[mode] = key, Program(Pass(self._structure, mode, specs), assignment, self._options)
+        return self._programs[mode][1]
+
+    def _prepared(self, mode: Mode, data: Data) -> Any:
+        """Check that the model can run in this mode, and return the data's specs."""
+        model = self.model
+        self._keras.check_supported(model, mode.value)
+        self._structure.build(data.specs[0])
+        if mode is not Mode.PREDICT and getattr(model, "optimizer", None) is None:
+            raise UserError(f"Call compile() before {mode.value}().")
+        if mode is Mode.FIT and not model.trainable_weights:
+            raise UserError(f"The model {model.name!r} has no trainable weights, so there is nothing to fit.")
+        return data.specs
+
+
+def _not_empty(outputs: List[List[np.ndarray]]) -> List[List[np.ndarray]]:
+    if not outputs:
+        raise UserError("The dataset is empty.")
+    return outputs
