@@ -82,7 +82,8 @@ def _hugging_face_settings(source: str) -> Dict[str, Any]:
     for name, supported in (("model_type", "bert"), ("position_embedding_type", "absolute"), ("is_decoder", False)):
         if config.get(name, supported) != supported:
             raise UserError(f"{source} has the {name} {config[name]!r}; only {supported!r} can be loaded.")
-    settings = {**_published(config), **_ACTIVATIONS.get(str(config.get("hidden_act", "gelu")), {})}
+    activation = str(config.get("hidden_act") or "gelu").strip().lower()
+    settings = {**_published(config), "hidden_act": activation, **_ACTIVATIONS.get(activation, {})}
     if hub.find_file(source, VOCABULARY) is not None:
         settings["vocab_file"] = source
     tokenizer = hub.read_json(source, "tokenizer_config.json") or {}

@@ -82,14 +82,14 @@ def test_squad_2_learns_its_answers(folder):
 
 def test_phase_two_goes_on_from_phase_one(folder, capsys):
     (folder / "text.txt").write_text("\n\n".join("\n".join([" ".join([word] * 3)] * 9) for word in WORDS[:4]))
-    data = {"train_file": "text.txt", "predict_file": "text.txt", "optimizer": "lamb", "micro_batch_size": 4}
-    first = run("train", "one", {**SHARED, **data, "num_train_steps": 60, "base_learning_rate": 0.05})
+    data = {"train_file": "text.txt", "predict_file": "text.txt", "micro_batch_size": 4}
+    first = run("train", "one", {**SHARED, **data, "num_train_steps": 60, "base_learning_rate": 0.03})
     assert first["metrics"]["mlm_loss"] < 0.7 * np.log(23)
 
     second = {"model": "bert", "init_checkpoint": "one", "seq_length": 16, "max_predictions_per_seq": 4, **data}
     second.update(num_train_steps=2, static_mask=True, validation=False)
     assert run("train", "two", second)["steps"] == 2
-    assert read_weights("two")["lamb_step_counter"] == 62
+    assert read_weights("two")["adam_step_counter"] == 62
 
     (folder / "other.txt").write_text(VOCABULARY.replace("w1\nw2", "w2\nw1"))
     run("train", "three", {**second, "vocab_file": "other.txt"}, status=2)

@@ -170,6 +170,7 @@ def test_older_hugging_face_files_load(weights, shapes, exported):
         ({}, {"num_attention_heads": 4}, "num_attention_heads is 4, but the checkpoint was made with 2"),
         ({}, {"layer_norm_eps": 1e-3}, "layer_norm_eps is 0.001"),
         ({"hidden_act": "gelu_new"}, {"gelu_approximate": False}, "gelu_approximate is False"),
+        ({"hidden_act": " GELU"}, {"gelu_approximate": True}, "gelu_approximate is True"),
         ({"hidden_act": "mish"}, {}, "hidden_act is 'mish'"),
         ({"model_type": "roberta"}, {}, "only 'bert' can be loaded"),
         ({"position_embedding_type": "relative_key"}, {}, "only 'absolute'"),
