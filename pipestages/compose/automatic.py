@@ -1,6 +1,5 @@
 """Automatic assignment: profile the layers, then search."""
 
-import contextlib
 import dataclasses
 from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
@@ -16,7 +15,7 @@ from pipestages.errors import UserError
 from pipestages.pipeline import pipeline
 from pipestages.queues import InfeedQueue, OutfeedQueue
 from pipestages.schedule import PipelineSchedule
-from pipestages.schedule.plans import Plan, Profile
+from pipestages.schedule.plans import Plan, Profile, predict
 from pipestages.schedule.search import Limits, find_plan
 from pipestages.tfcompat import tf
 
@@ -77,10 +76,12 @@ def choose_plan(profile: Profile, count: int, limits: Limits) -> Plan:
     """`find_plan`, among the plans that the back end can run."""
     if choose_backend() != GRAPHCORE:
         return find_plan(profile, count, limits)
-    limits = dataclasses.replace(limits, for_ipus=True)
-    # IPUs recompute all stages or none.
-    if not limits.recompute:
-        with contextlib.suppress(*[UserError] * (limits.recompute is None)):
-            return find_plan(profile, count, dataclasses.replace(limits, recompute=False))
-    plan = find_plan(profile, count, dataclasses.replace(limits, recompute=True))
-    return dataclasses.replace(plan, recompute=(True,) * len(plan.stages))
+    plans, choices = [], [False, True] if limits.recompute is None else [limits.recompute]
+    for recompute in choices:  # IPUs recompute all stages or none
+        try:
+            plan = find_plan(profile, count, dataclasses.replace(limits, for_ipus=True, recompute=recompute))
+            plans.append(dataclasses.replace(plan, recompute=(recompute,) * len(plan.stages)))
+        except UserError:
+            if recompute == choices[-1] and not plans:
+                raise
+    return min(plans, key=lambda plan: predict(profile, plan, count).step_time)

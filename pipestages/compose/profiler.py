@@ -45,13 +45,14 @@ def measure(names: Sequence[str], step: Any, initializer: Any, feed: Optional[Ma
         timelines = [Timeline(session, step, feed, count) for _ in range(_TRACED_STEPS)]
     times = np.median([_pass_times(timeline, len(names)) for timeline in timelines], axis=0)
     layer_of = {op: origin.stage for op, origin in built.flow.trace.origins.items() if origin.phase is Phase.FORWARD}
-    footprint = Footprint(layer_of, set(built.flow.at(Rate.MICRO_BATCH)), timelines[0].shapes)
+    elements = {tensor.name: shape for tensor, shape in zip(built.flow.trace.elements, timelines[0].element_shapes)}
+    footprint = Footprint(layer_of, set(built.flow.at(Rate.MICRO_BATCH)), {**timelines[0].shapes, **elements})
     links = built.program.links.items()
     stashed = [t for (source, target), tensors in links if source.kind is Kind.F != target.kind for t in tensors]
     copies = _elements(tf.global_variables()) / max(_elements(tf.trainable_variables()), 1)
     return Profile(
         layers=footprint.layers(names, times, stashed, copies),
-        update=float(np.median([_time_outside_stages(timeline) for timeline in timelines])),
+        update=min(map(_time_outside_stages, timelines)),
         ties=footprint.ties,
         cores=session_config(graph).inter_op_parallelism_threads,
     )

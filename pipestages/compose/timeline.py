@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Tuple
 
+import numpy as np
+
 from pipestages.schedule import Action, Kind
 from pipestages.tfcompat import tf
 
@@ -30,6 +32,7 @@ class Timeline:
     Attributes:
         nodes: the stages' ops.
         shapes: the shapes of their outputs, by the name of the traced tensor that each is a copy of.
+        element_shapes: the shapes of a micro-batch's tensors.
         end: when the step ended.
     """
 
@@ -44,6 +47,8 @@ class Timeline:
         spans = {name: sorted(_span(stats, zero) for stats in all_stats) for name, all_stats in runs.items()}
         self.end = max(one[-1][1] for one in spans.values())
         calls = {name: _call(all_stats[0]) for name, all_stats in runs.items()}
+        feeds = [runs[name][0] for name, (op_type, _) in calls.items() if op_type == "IteratorGetNext"]
+        self.element_shapes = [_shape(output) for stats in feeds[:1] for output in stats.output]
         self.nodes: List[Node] = []
         self.shapes: Dict[str, List[int]] = {}
         for name, segment in _segments(calls).items():
@@ -51,25 +56,32 @@ class Timeline:
                 stage, kind = segment.groups()
                 self.nodes.append(Node(int(stage), Kind(kind), calls[name][0] in _WAITING, spans[name]))
                 for output in runs[name][0].output:
-                    shape = [dimension.size for dimension in output.tensor_description.shape.dim]
-                    self.shapes[f"{name[segment.end() :]}:{output.slot}"] = shape
+                    self.shapes[f"{name[segment.end() :]}:{output.slot}"] = _shape(output)
 
     def actions(self) -> Dict[Action, Span]:
         """When each action had its inputs and began, and when it ended."""
-        groups: Dict[Action, List[Tuple[bool, Span]]] = defaultdict(list)
+        work: Dict[Action, List[Span]] = defaultdict(list)
+        waits: Dict[Action, List[Span]] = defaultdict(list)
         for node in self.nodes:
             for micro_batch, span in enumerate(node.spans):
-                groups[Action(node.stage, node.kind, micro_batch)].append((node.waits, span))
-        found = {}
-        for action, group in groups.items():
-            arrivals = [end for waits, (_, end) in group if waits]
-            found[action] = max([min(span[0] for _, span in group), *arrivals]), max(span[1] for _, span in group)
-        return found
+                (waits if node.waits else work)[Action(node.stage, node.kind, micro_batch)].append(span)
+        return {action: _extent(sorted(spans), waits[action]) for action, spans in work.items()}
+
+
+def _extent(work: List[Span], waits: List[Span]) -> Span:
+    """A few ops run before the inputs arrive. An input that is fetched after most of the work held nothing up."""
+    done = np.cumsum(np.diff(work))
+    halfway = work[int(np.searchsorted(done, done[-1] / 2))][0]
+    return max([work[0][0]] + [end for _, end in waits if end <= halfway]), max(end for _, end in work)
 
 
 def _span(stats: Any, zero: int) -> Span:
     start = stats.all_start_nanos - zero
     return start / 1e9, (start + stats.all_end_rel_nanos) / 1e9
+
+
+def _shape(output: Any) -> List[int]:
+    return [dimension.size for dimension in output.tensor_description.shape.dim]
 
 
 def _call(stats: Any) -> Tuple[str, List[str]]:

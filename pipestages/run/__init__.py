@@ -5,7 +5,7 @@ Importing this package loads no TensorFlow, so a mistake in a config is reported
 
 from pipestages import values
 from pipestages.run.config import Config
-from pipestages.run.keys import Key, Role
+from pipestages.run.keys import PLANNER_KEYS, Key, Role
 from pipestages.run.model import Examples, Mode, Model, Program
 
-__all__ = ["Config", "Examples", "Key", "Mode", "Model", "Program", "Role", "values"]
+__all__ = ["PLANNER_KEYS", "Config", "Examples", "Key", "Mode", "Model", "Program", "Role", "values"]

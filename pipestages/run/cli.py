@@ -55,7 +55,11 @@ def _export(arguments: argparse.Namespace) -> None:
 
 def _plan(arguments: argparse.Namespace) -> None:
     job = _job(arguments)
-    _load("plan").plan(job.model, job.output if arguments.output else None)
+    if arguments.no_costs:
+        _load("auto").load_plan(job.model, job.output)
+        _load("plan").plan(job.model, job.output if arguments.output else None)
+    else:
+        _load("forecast").forecast(job, bool(arguments.output), arguments.measure)
 
 
 def _verify(arguments: argparse.Namespace) -> None:
@@ -95,11 +99,14 @@ def _parser() -> argparse.ArgumentParser:
     add("eval", _eval, "score the trained weights on the evaluation data")
     add("predict", _predict, "write predictions from the trained weights")
     add("export", _export, "write the trained model as a SavedModel that needs only TensorFlow")
-    add("plan", _plan, "show the resolved config and the stage allocation; needs no data")
+    plan = add("plan", _plan, "show the resolved config, the stages and the predicted step; needs no data")
     verify = add("verify", _verify, "compare every variable after pipelined and unpipelined steps")
 
     count = _argument_type(values.integer(1))
     train.add_argument("--stop-after", type=count, metavar="N", help="save and stop after N more steps")
+    depth = plan.add_mutually_exclusive_group()
+    depth.add_argument("--measure", action="store_true", help="also run a few steps, and write their trace")
+    depth.add_argument("--no-costs", action="store_true", help="leave out times and sizes, which need the model built")
     verify.add_argument("--steps", type=count, default=3, metavar="N", help="steps to compare (default: %(default)s)")
     verify.add_argument(
         "--tolerance",

@@ -12,6 +12,7 @@ import pipestages as ps
 from pipestages.backends import ENGINE, choose_backend
 from pipestages.errors import UserError
 from pipestages.run import folder
+from pipestages.run.auto import load_plan
 from pipestages.run.checkpoints import Checkpoint
 from pipestages.run.data import padded_micro_batches
 from pipestages.run.job import Job
@@ -40,6 +41,7 @@ class Inference:
 def evaluate(job: Job) -> None:
     """Scores the weights on the evaluation data."""
     checkpoint = checkpoint_to_use(job)
+    load_plan(job.model, job.output)
     with folder.locked(job.output):
         inference = infer(job.model, Mode.EVAL, checkpoint)
         metrics = score(job, inference)
@@ -52,6 +54,7 @@ def evaluate(job: Job) -> None:
 def predict(job: Job) -> None:
     """Writes the model's predictions."""
     checkpoint = checkpoint_to_use(job)
+    load_plan(job.model, job.output)
     with folder.locked(job.output):
         inference = infer(job.model, Mode.PREDICT, checkpoint)
         target = job.model.write_predictions(inference.outputs, job.output)

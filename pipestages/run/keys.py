@@ -1,8 +1,9 @@
 """What a config key is, and the keys that every model has."""
 
 import enum
+import re
 from dataclasses import dataclass
-from typing import Any, Tuple
+from typing import Any, Mapping, Tuple
 
 from pipestages import values
 from pipestages.optim import precision
@@ -32,6 +33,30 @@ def _schedule_name(value: Any) -> str:
 
     return values.choice(*(schedule.name for schedule in PipelineSchedule))(value)
 
+
+def _size(value: Any) -> int:
+    match = re.fullmatch(r"([\d.e+_]+) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    try:
+        number, prefix, binary = match.groups() if match else ("", "", "")
+        return values.integer(1)(
+            round(values.number()(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+        )
+    except (ValueError, OverflowError):
+        raise ValueError("expected a number of bytes, or a size such as 900MB or 1.5GiB") from None
+
+
+def is_auto(config: Mapping[str, Any]) -> bool:
+    """Whether the planner chooses the cuts."""
+    splits = config.get("pipeline_splits")
+    return [str(name).lower() for name in (splits if isinstance(splits, (list, tuple)) else [splits])] == ["auto"]
+
+
+# For a model whose `program` uses `Model.automatic_assignment`.
+PLANNER_KEYS = (
+    Key("pipeline_splits", values.choice("auto"), role=Role.FREE),
+    Key("shards", values.integer(1), 2, Role.FREE),
+    Key("device_memory", _size, role=Role.FREE),
+)
 
 COMMON_KEYS = (
     Key("model", values.text),

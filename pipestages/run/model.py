@@ -4,13 +4,17 @@ import abc
 import enum
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Callable, ClassVar, Dict, Mapping, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Dict, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 
 from pipestages.errors import UserError
 from pipestages.run.config import Config
-from pipestages.run.keys import Key
+from pipestages.run.keys import Key, is_auto
+
+if TYPE_CHECKING:
+    from pipestages.compose import Assignment, Layer
+    from pipestages.schedule.plans import Plan
 
 Arrays = Mapping[str, np.ndarray]
 Shapes = Mapping[str, Tuple[int, ...]]
@@ -65,11 +69,16 @@ class Model(abc.ABC):
         keys: the model's config keys. One with the name of a common key replaces it.
         verify_settings: settings that `verify` lays over the config, to switch off what a plain loop cannot
             reproduce, such as dropout.
+        estimate_settings: settings that `plan` lays over the config to estimate costs from shapes, if some would
+            otherwise be unknown until a step runs.
         config: the config. `__init__` may replace it with `config.replace(...)`, to fill in derived values.
+        plan: what the planner chose under `pipeline_splits: auto`. The commands set it.
     """
 
     keys: ClassVar[Sequence[Key]] = ()
     verify_settings: ClassVar[Mapping[str, Any]] = {}
+    estimate_settings: ClassVar[Mapping[str, Any]] = {}
+    plan: Optional["Plan"] = None
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -94,6 +103,21 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def learning_rate(self, step: int) -> float:
         """The rate for weight update number `step`, counted from 0."""
+
+    def automatic_assignment(self, layers: Sequence["Layer"]) -> Optional["Assignment"]:
+        """For `program`: the cuts under `pipeline_splits: auto`, and otherwise None. It needs `PLANNER_KEYS`.
+
+        Until there is a plan each layer is a stage, which is how the planner measures them.
+        """
+        from pipestages.compose.automatic import Assignment, spread_evenly
+
+        if not is_auto(self.config):
+            return None
+        if "device_mapping" in self.config.given:
+            raise UserError("pipeline_splits is auto, which chooses the devices too. Unset device_mapping; set shards.")
+        if self.plan is None:
+            return spread_evenly(layers, self.config["shards"])
+        return Assignment(self.plan.stages, self.plan.devices)
 
     def train_steps(self) -> int:
         """How many weight updates the whole run has."""

@@ -1,8 +1,9 @@
 """`pipestages plan`, and the allocation table that `train` also shows."""
 
 import logging
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Mapping, Optional, Sequence
 
 import yaml
 
@@ -18,11 +19,20 @@ from pipestages.run.runner import Runner, fresh_graph
 _logger = logging.getLogger(__name__)
 
 
-def plan(model: Model, output: Optional[Path] = None) -> None:
+@dataclass(frozen=True)
+class Costing:
+    """Further columns of the allocation table, the text under it, and further entries of plan.json."""
+
+    columns: Mapping[str, Sequence[str]]
+    text: str
+    content: Mapping[str, Any]
+
+
+def plan(model: Model, output: Optional[Path] = None, costing: Optional[Costing] = None) -> None:
     """Shows the resolved config and the stages, and with an `output` folder writes them to plan.json."""
     with fresh_graph(model.config):
         runner = Runner(model, Mode.TRAIN)
-        description = describe(runner)
+        description = describe(runner, costing.columns if costing else None)
     settings = {name: value for name, value in model.config.items() if value is not None}
     steps: Optional[int] = None
     try:
@@ -32,9 +42,12 @@ def plan(model: Model, output: Optional[Path] = None) -> None:
         length = f"The number of steps is not known yet. {error}"
     _logger.info("%s", yaml.safe_dump(settings, default_flow_style=None, sort_keys=False, width=100))
     _logger.info("%s\n%s", description, length)
+    if costing:
+        _logger.info("%s", costing.text)
     if output is not None:
         with folder.locked(output):
             content = {"steps": steps, "global_batch_size": runner.global_batch_size, "config": model.config}
+            content.update(costing.content if costing else {})
             folder.write_json(output / "plan.json", {"stages": allocation(runner.program), **content})
 
 
@@ -46,12 +59,16 @@ def allocation(program: Program) -> List[Dict[str, Any]]:
     return [{"stage": stage, "device": devices[stage], "layers": list(layers[stage])} for stage in range(count)]
 
 
-def describe(runner: Runner) -> str:
+def describe(runner: Runner, more: Optional[Mapping[str, Sequence[str]]] = None) -> str:
     """The allocation table, and how a step is made up. Stages that `compose` has traced show their size too."""
     stages, traced = allocation(runner.program), compose.allocation()
-    columns = {"stage": [row["stage"] for row in stages], "device": [row["device"] for row in stages]}
+    columns: Dict[str, Sequence[Any]] = {
+        "stage": [row["stage"] for row in stages],
+        "device": [row["device"] for row in stages],
+    }
     if len(traced) == len(stages):
         columns["parameters"] = [f"{stage.parameters:,}" for stage in traced]
+    columns.update(more or {})
     columns["layers"] = [shorten(row["layers"]) for row in stages]
     schedule = ps.PipelineSchedule.parse(runner.options["pipeline_schedule"]).name
     return (

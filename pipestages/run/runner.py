@@ -90,6 +90,7 @@ class Runner:
             "recompute": self.config["enable_recomputation"],
             "precision": ps.PrecisionPolicy.parse(self.config["precision_policy"]),
             **self.program.options,
+            **(model.plan.options if model.plan and mode is Mode.TRAIN else {}),
         }
         prepare_backend(self.config)
 

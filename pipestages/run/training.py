@@ -5,6 +5,7 @@ import logging
 from typing import Dict, Optional
 
 from pipestages.run import folder
+from pipestages.run.auto import settle
 from pipestages.run.checkpoints import Checkpoint, Checkpoints
 from pipestages.run.failures import Stopped
 from pipestages.run.history import Scalars, draw_loss_curve, steps_per_scalars
@@ -29,6 +30,7 @@ def train(job: Job, stop_after: Optional[int] = None) -> None:
         if checkpoint is None or start < total:
             if checkpoint is not None:
                 _logger.info("Resuming from %s, at step %d of %d.", checkpoint.folder, start, total)
+            settle(job.model, job.output, save=True)
             checkpoint = _train(job, checkpoint, min(total, start + (stop_after or total)), total)
         else:
             _logger.info("%s is already at step %d of %d, so there is nothing to train.", job.output, start, total)

@@ -15,6 +15,7 @@ import numpy as np
 import pipestages as ps
 from pipestages.errors import UserError
 from pipestages.run import folder
+from pipestages.run.auto import settle
 from pipestages.run.console import shorten, table
 from pipestages.run.failures import RunFailed
 from pipestages.run.model import Arrays, Mode, Model
@@ -55,6 +56,7 @@ class Comparison:
 def verify(model: Model, steps: int, tolerance: float, output: Optional[Path] = None) -> None:
     """Raises RunFailed if any variable differs. With an `output` folder, also writes verify.json."""
     model = _without_randomness(model)
+    settle(model, output)
     rates = _learning_rates(model, steps)
     states = _pipelined_states(model, rates)
     comparisons = list(_compare_with_plain_loop(model, states, rates, tolerance))

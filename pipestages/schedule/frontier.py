@@ -1,8 +1,8 @@
 """The best cuts for one schedule and one number of stages.
 
 A step takes as long as the longest chain of actions in it. Let stage s take f and b for its passes and c for both, and
-hold w of the m micro-batches. Let P(s) be the sum of c up to s. Under Interleaved and Grouped the longest chain warms up
-as far as some stage a, returns to a bottleneck s and stays there, then goes out to a stage z and cools down:
+hold w of the m micro-batches. Let P(s) be the sum of c up to s. Under Interleaved and Grouped the longest chain warms
+up as far as some stage a, returns to a bottleneck s and stays there, then goes out to a stage z and cools down:
 
     time = max over s <= a, z of  X(a) + G(s) + Y(z)        X(a) = P(a) + (w - 1) * the largest f up to a
                                                             G(s) = (m - w - 1) * c - P(s - 1)

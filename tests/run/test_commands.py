@@ -78,7 +78,7 @@ def test_eval_does_not_choose_between_two_sets_of_weights(workspace, trained, ca
 
 
 def test_plan_prints_a_config_that_reads_back_and_reports_ipu_keys_once(workspace, capsys):
-    assert workspace.run("plan", device_mapping="[1, 0]", stochastic_rounding="yes", replicas=4) == 0
+    assert workspace.run("plan", "--no-costs", device_mapping="[1, 0]", stochastic_rounding="yes", replicas=4) == 0
     out, err = capsys.readouterr()
     config, allocation = out.split("\n\n")
     assert yaml.safe_load(config)["device_mapping"] == [1, 0]
@@ -87,7 +87,7 @@ def test_plan_prints_a_config_that_reads_back_and_reports_ipu_keys_once(workspac
     planned = json.loads((workspace.folder / "out" / "plan.json").read_text())
     assert planned["global_batch_size"] == 24
     (workspace.folder / "toy.yml").write_text(config)
-    assert workspace.run("plan") == 0
+    assert workspace.run("plan", "--no-costs") == 0
     assert json.loads((workspace.folder / "out" / "plan.json").read_text()) == planned
 
 
