@@ -65,8 +65,18 @@ class LossScaleOptimizer(OptimizerWrapper):
         self._lr_scale = settings.positive("lr_scale", lr_scale)
         if self._lr_scale != 1:
             _require_linear(optimizer, self._lr_scale)
+        self.use_scale(scale)
+
+    def use_scale(self, scale: Union[float, LossScale]) -> None:
+        """Replace the scale, before any gradient is computed."""
         kinds: Dict[type, Callable[[Any], _Static]] = {DynamicScale: _Dynamic, ScaleByStep: _ByStep}
         self._scale = kinds.get(type(scale), _Static)(scale)
+        self.scale = scale
+
+    @property
+    def fuses_clipping(self) -> bool:
+        """Whether the optimizer inside clips in the same passes that check and unscale."""
+        return isinstance(self.opt, ClipByGlobalNorm) and self.opt.fused and not self._unscaled
 
     def compute_gradients(self, loss: tf.Tensor, *args: Any, **kwargs: Any) -> GradientPairs:
         # The update sees only the last micro-batch's loss, and an infinite loss can have finite gradients. A NaN
@@ -84,7 +94,7 @@ class LossScaleOptimizer(OptimizerWrapper):
             return times(gradient, self._gradient_scale if name_matches(variable, self._unscaled) else factor)
 
         def update() -> tf.Operation:
-            if isinstance(self.opt, ClipByGlobalNorm) and self.opt.fused and not self._unscaled:
+            if self.fuses_clipping:
                 return self.opt.apply_measured(pairs, tf.add_n(gradients_of(squares)), factor, *args, **kwargs)
             return self.opt.apply_gradients(suited_to(self.opt, map_gradients(unscale, pairs)), *args, **kwargs)
 
