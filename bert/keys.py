@@ -4,8 +4,8 @@ from typing import Any
 
 from bert.config import ACTIVATIONS, BertConfig
 from bert.layout import TOKENS
-from pipestages.run import Key, Role
-from pipestages.run.values import ValueType, boolean, choice, either, integer, list_of, mapping_of, number, path, text
+from pipestages.run import PLANNER_KEYS, Key, Role
+from pipestages.values import ValueType, boolean, choice, either, integer, list_of, mapping_of, number, path, text
 
 PRETRAINING, SQUAD, GLUE = "pretraining", "SQuAD", "GLUE"
 _RATE_SCHEDULES = ("polynomial_decay", "cosine_decay", "natural_exponential", "custom", "constant")
@@ -58,7 +58,7 @@ _MODEL = (
 _PIPELINE = (
     Key("pipeline_stages", list_of(list_of(choice(*TOKENS))), role=Role.FREE),
     Key("device_mapping", list_of(integer(0)), role=Role.FREE),
-    Key("shards", integer(1), 2, Role.FREE),
+    *PLANNER_KEYS,
     Key("global_batch_size", integer(1)),
     Key(
         "recomputation_mode",

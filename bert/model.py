@@ -21,6 +21,7 @@ class BertModel(Model):
 
     keys = KEYS
     verify_settings = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "glue_dropout_prob": 0}
+    estimate_settings = {"trim_padding": False}
 
     def __init__(self, config: Config) -> None:
         super().__init__(resolve(config))
@@ -34,7 +35,7 @@ class BertModel(Model):
     def program(self, mode: Mode, learning_rate: Any) -> Program:
         from bert.program import program
 
-        return program(self.config, mode, learning_rate)
+        return program(self.config, mode, learning_rate, self.automatic_assignment)
 
     def train_data(self, start: int) -> Any:
         return self._task.training_source().train_data(self.config["micro_batch_size"], self.config["seed"], start)

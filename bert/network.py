@@ -39,6 +39,8 @@ def build_network(
         raise UserError("build_network needs a learning_rate to train. For inference, pass is_training=False.")
     architecture = {} if bert_config is None else dataclasses.asdict(bert_config)
     config = resolve(Config.parse(KEYS, opts or {}, architecture))
+    if config["pipeline_splits"]:
+        raise UserError("build_network cannot plan its cuts. Give pipeline_stages, or use compose.auto_plan.")
     inference = Mode.EVAL if config["task"] == PRETRAINING else Mode.PREDICT
     built = program(config, Mode.TRAIN if is_training else inference, learning_rate)
     return ps.pipeline(

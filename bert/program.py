@@ -1,6 +1,6 @@
 """Layers, cuts, loss and optimizer, put together. `build_network` and the command line both run this."""
 
-from typing import Any, Dict, Tuple
+from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
 from bert import layout, optimizer
 from bert.config import BertConfig
@@ -26,16 +26,23 @@ def network(config: Config, mode: Mode) -> compose.Network:
     return compose.Network(layers, {name: name for name in outputs}, head)
 
 
-def program(config: Config, mode: Mode, learning_rate: Any) -> Program:
+def program(
+    config: Config,
+    mode: Mode,
+    learning_rate: Any,
+    automatic: Callable[[Sequence[compose.Layer]], Optional[compose.Assignment]] = lambda layers: None,
+) -> Program:
+    """`automatic` gives the planner's cuts, if they replace those of the config."""
     if config["trim_padding"] and choose_backend() == GRAPHCORE:
         report_once("trim_padding has no effect on IPUs, which need fixed shapes.")
         config = config.replace(trim_padding=False)
     is_training = mode is Mode.TRAIN
     model = network(config, mode)
-    assignment = compose.Assignment(layout.layer_names(config["pipeline_stages"]), config["device_mapping"])
+    configured = compose.Assignment(layout.layer_names(config["pipeline_stages"]), config["device_mapping"])
+    assignment = automatic(model.layers) or configured
     stage_options = compose.stage_options(
         config["available_memory_proportion"],
-        config["device_mapping"],
+        assignment.devices,
         per="device",
         partials_type=config["partials_type"],
         matmul_only=True,
@@ -48,7 +55,7 @@ def program(config: Config, mode: Mode, learning_rate: Any) -> Program:
         optimizer_function=arguments.pop("optimizer_function", None),
         inputs=[learning_rate] if is_training else [],
         device_mapping=arguments.pop("device_mapping"),
-        layers=layout.layer_names(config["pipeline_stages"]),
+        layers=assignment.stages,
         options={**arguments, **_options(config, is_training)},
     )
 

@@ -15,6 +15,7 @@ max_predictions_per_seq: 20
 # The last stage returns to the first device, which holds the word table that both use.
 pipeline_stages: [[emb, pos], [hid, hid], [mlm, nsp]]
 device_mapping: [0, 1, 0]
+pipeline_schedule: Grouped  # On an IPU, Interleaved cannot return to a device.
 micro_batch_size: 4
 gradient_accumulation_count: 6
 

@@ -81,13 +81,13 @@ def test_an_epoch_of_pretraining_is_one_copy_of_the_text():
 
 @pytest.mark.parametrize("name", ["squad", "glue", "bert-tiny", "groupbert-tiny"])
 def test_bundled_configs_plan(name):
-    assert main(["plan", name]) == 0
+    assert main(["plan", name, "--no-costs"]) == 0
 
 
 def test_graphcores_configs_plan_unedited(shared_data, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     files = sorted((shared_data / "graphcore-configs/bert/configs").glob("**/*.json"))
-    refused = [file.name for file in files if main(["plan", str(file)]) != 0]
+    refused = [file.name for file in files if main(["plan", str(file), "--no-costs"]) != 0]
     assert (len(files), refused) == (27, ["pretrain_tiny_groupbert_128.json"])
     text = "".join(capsys.readouterr())
     assert "global_batch_size 512 asks for a gradient_accumulation_count of 516" in text
