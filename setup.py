@@ -32,7 +32,7 @@ setup(
         "pillow",
         "wrapt",
         'dataclasses; python_version < "3.7"',
-        'importlib_metadata; python_version < "3.8"',
+        'importlib_metadata; python_version < "3.10"',
     ],
     extras_require=EXTRAS,
     entry_points={

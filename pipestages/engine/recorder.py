@@ -33,13 +33,13 @@ class Recorder:
         self.origins: Dict[tf.Operation, Origin] = {}
         self.made: List[Tuple[str, Dict[tf.Operation, Tuple[tf.Tensor, ...]]]] = []
         self._set_up: Set[int] = set()
+        self._makes_slots_old_style = False
         self._cuts: List[Tuple[int, str]] = []
         self._ahead: List[List[tf.Operation]] = []
 
     def cut(self, title: str) -> None:
         """Leave the ops that the open scope makes from now on to the next scope, whose title this is."""
         self._cuts.append((len(self.graph.get_operations()), title))
-        self._makes_slots_old_style = False
 
     @contextlib.contextmanager
     def scope(self, origin: Origin, title: str = "") -> Iterator[None]:
