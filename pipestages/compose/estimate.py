@@ -12,8 +12,8 @@ FLOPS, BYTES_PER_SECOND = 1e11, 2e10  # a nominal CPU core
 _COPIES = 3  # a weight and two moments
 _UPDATE_PASSES = 20
 # The gradients of these need no forward value.
-_LINEAR = (*VIEWS, "Add", "AddV2", "AddN", "Sub", "BiasAdd", "Transpose", "Mean", "Sum", "Cast", "Pad", "ConcatV2")
-_LINEAR += ("Shape", "Slice", "StridedSlice", "Split", "Pack", "Unpack", "GatherV2", "AvgPool")
+_LINEAR = {*VIEWS, "Add", "AddV2", "AddN", "Sub", "BiasAdd", "Transpose", "Mean", "Sum", "Cast", "Pad", "ConcatV2"}
+_LINEAR |= {"Shape", "Slice", "StridedSlice", "Split", "Pack", "Unpack", "GatherV2", "AvgPool"}
 
 
 def estimate(

@@ -51,7 +51,7 @@ def measure(names: Sequence[str], step: Any, initializer: Any, feed: Optional[Ma
     stashed = [t for (source, target), tensors in links if source.kind is Kind.F != target.kind for t in tensors]
     copies = _elements(tf.global_variables()) / max(_elements(tf.trainable_variables()), 1)
     return Profile(
-        layers=footprint.layers(names, times, stashed, copies),
+        layers=footprint.layers(names, times.tolist(), stashed, copies),
         update=min(map(_time_outside_stages, timelines)),
         ties=footprint.ties,
         cores=session_config(graph).inter_op_parallelism_threads,

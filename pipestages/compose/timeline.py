@@ -92,7 +92,7 @@ def _call(stats: Any) -> Tuple[str, List[str]]:
 
 def _segments(calls: Mapping[str, Tuple[str, List[str]]]) -> Dict[str, Any]:
     """The segment in each op's name. A cluster that XLA compiled has lost its name, and takes a neighbour's."""
-    named = {name: _SEGMENT.search(name) for name in calls}
+    named: Dict[str, Any] = {name: _SEGMENT.search(name) for name in calls}
     segments = {name: segment for name, segment in named.items() if segment}
     for name, (op_type, inputs) in calls.items():
         if op_type in ("_XlaRun", "XlaLaunch") and name not in segments:

@@ -87,9 +87,8 @@ def predict(profile: Profile, plan: Plan, count: int) -> Prediction:
     """What a step of `count` micro-batches would take under `plan`."""
     by_name = {layer.name: layer for layer in profile.layers}
     held = in_flight(plan.schedule, plan.devices, count)
-    stages = [
-        _stage([by_name[name] for name in names], *rest) for names, *rest in zip(plan.stages, held, plan.recompute)
-    ]
+    groups = [[by_name[name] for name in names] for names in plan.stages]
+    stages = list(map(_stage, groups, held, plan.recompute))
     forward, backward = np.array([[stage.forward, stage.backward] for stage in stages]).T
     work, devices = count * float(forward.sum() + backward.sum()), len(set(plan.devices))
     passes = float(simulated_times(plan.schedule, plan.devices, count, forward, backward))
