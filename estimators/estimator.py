@@ -134,6 +134,8 @@ class IPUPipelineEstimator(BaseEstimator):
         Each is for one example, or without `yield_single_examples` for one micro-batch. With replicas each is a level
         higher: for one micro-batch, or for one on every replica.
         """
+        if num_predictions is not None:
+            whole_number("num_predictions", num_predictions, 0)
         with self._graph():
             dataset, spec = self._dataset(input_fn, ModeKeys.PREDICT), self._spec(ModeKeys.PREDICT)
             loop = Loop(spec, dataset, self._given_config, self.backend)
@@ -153,7 +155,7 @@ class IPUPipelineEstimator(BaseEstimator):
 
         `serving_input_receiver_fn` returns a placeholder, a dict of them, or a `ServingInputReceiver`.
         """
-        checkpoint = checkpoint_path or self.latest_checkpoint()
+        checkpoint = self._checkpoint(checkpoint_path)
         if not checkpoint:
             raise ValueError(f"There is no trained model to export in {self.model_dir}.")
         with self._graph():
@@ -208,8 +210,18 @@ class IPUPipelineEstimator(BaseEstimator):
         if whole_number("steps", steps, 1) % length:
             raise ValueError(f"steps ({steps}) must be a multiple of iterations_per_loop ({length}).")
 
+    def _checkpoint(self, checkpoint_path: Any) -> Optional[str]:
+        """The checkpoint named, or the newest in the folder named, or the newest in `model_dir`."""
+        if not checkpoint_path:
+            return self.latest_checkpoint()
+        path = os.fsdecode(checkpoint_path)
+        found = tf.train.latest_checkpoint(path) if os.path.isdir(path) else path
+        if not (found and tf.io.gfile.exists(found + ".index")):
+            raise ValueError(f"checkpoint_path is {path!r}, which is no checkpoint's prefix and no folder with one.")
+        return found
+
     def _trained(self, checkpoint_path: Optional[str]) -> Optional[str]:
-        checkpoint = checkpoint_path or self.latest_checkpoint()
+        checkpoint = self._checkpoint(checkpoint_path)
         if not checkpoint and self._warm_start is None:
             log.warning("There is no checkpoint in %s, so the weights are untrained.", self.model_dir)
         return checkpoint

@@ -10,9 +10,10 @@ from typing import Any, Dict, Mapping, Optional
 from estimators.modes import predictions
 from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.variables import checkpoint_keys
+from pipestages.errors import UserError
 from pipestages.run.model import Program
 from pipestages.run.plain import call_stages
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import nest, tf
 
 
 def plain_predictions(spec: IPUPipelineEstimatorSpec, features: Any) -> Any:
@@ -21,7 +22,15 @@ def plain_predictions(spec: IPUPipelineEstimatorSpec, features: Any) -> Any:
     inputs = [] if inputs is None else list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
     first = spec.computational_stages[0]
     element = _element(inspect.signature(first[0] if isinstance(first, list) else first), inputs, features)
-    outputs = call_stages(Program(spec.computational_stages, inputs=inputs), element)
+    try:
+        outputs = call_stages(Program(spec.computational_stages, inputs=inputs), element)
+    except (AttributeError, TypeError, ValueError) as error:
+        if "None" not in str(error) or all(value is not None for value in nest.flatten(element)):
+            raise
+        raise UserError(
+            f"The stages failed in the export: {error} Serving has no labels, so the first stage got None for each "
+            "parameter that the receiver does not fill. In the mode PREDICT, leave those unused."
+        ) from error
     return predictions(outputs if isinstance(outputs, (Mapping, list, tuple)) else [outputs], keys=None)
 
 

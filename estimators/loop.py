@@ -9,8 +9,9 @@ from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.stock import ModeKeys
 from estimators.variables import Variables
 from pipestages.backends import GRAPHCORE, choose_backend, load_backend
+from pipestages.graphcore.config import summarise
 from pipestages.spec import checked_stages
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import nest, tf
 
 log = logging.getLogger("pipestages.estimators")
 
@@ -86,6 +87,8 @@ class _Creator(tf.train.SessionCreator):
 
 def _configure(ipu_options: Any, backend: Optional[str]) -> None:
     """Before the pipeline, which would otherwise configure the IPUs itself. Old SDKs allow that only once."""
+    if ipu_options is None:
+        return
     if choose_backend(backend) == GRAPHCORE:
         load_backend(backend).configure(ipu_options)
     elif hasattr(ipu_options, "configure_ipu_system"):
@@ -95,7 +98,9 @@ def _configure(ipu_options: Any, backend: Optional[str]) -> None:
 def _padded(dataset: Any, run_length: int) -> Tuple[Any, tf.Variable]:
     """`dataset` with its last run filled up by copies, and the number of its own elements that have been read.
 
-    An element is counted before it is fed, so an output is real exactly when its position is below the count.
+    A run's elements, and the one after them, are counted before any is fed. So an output is real exactly when its
+    position is below the count, and no run need find out that the data has ended, which on an IPU aborts the process.
+    Only the first run starts unseen: for an empty dataset, it gets the zeros that follow the data.
     """
     with tf.device("/device:CPU:0"):
         count = tf.Variable(0, dtype=tf.int64, name="elements_read", collections=[tf.GraphKeys.LOCAL_VARIABLES])
@@ -107,7 +112,9 @@ def _padded(dataset: Any, run_length: int) -> Tuple[Any, tf.Variable]:
         run = tf.data.Dataset.zip(window).map(lambda _, element: element)
         return run.concatenate(run.take(1).repeat()).take(run_length)
 
-    return dataset.enumerate().map(counted).window(run_length).flat_map(filled), count
+    runs = dataset.enumerate().map(counted).window(run_length + 1, shift=run_length).flat_map(filled)
+    zeros = nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), runs.element_spec)
+    return runs.concatenate(tf.data.Dataset.from_tensors(zeros).repeat()), count
 
 
 def _keywords(spec: IPUPipelineEstimatorSpec, settings: IPURunConfig) -> Dict[str, Any]:
@@ -116,7 +123,7 @@ def _keywords(spec: IPUPipelineEstimatorSpec, settings: IPURunConfig) -> Dict[st
         raise ValueError(
             f"The spec has replicas={keywords['replicas']}, but `IPURunConfig.num_replicas` is {settings.num_replicas}."
         )
-    if getattr(settings.ipu_options, "allow_recompute", False):
+    if settings.ipu_options is not None and summarise(settings.ipu_options).recompute:
         keywords.setdefault("recompute", True)
     if spec.mode == ModeKeys.TRAIN:
         keywords.update(

@@ -69,6 +69,7 @@ def predictions(outputs: Any, keys: Optional[Sequence[str]]) -> Any:
         outputs = outputs[0]
     if keys is None:
         return outputs
+    keys = [keys] if isinstance(keys, str) else keys
     available = list(outputs) if isinstance(outputs, Mapping) else []
     if not keys or not set(keys) <= set(available):
         raise ValueError(f"predict_keys is {keys}, but the keys that the last stage returns are {available}.")
@@ -83,12 +84,9 @@ def predict(session: Any, loop: Loop, outputs: Any, single: bool, limit: Optiona
 
 def _real_entries(session: Any, loop: Loop, outputs: Any) -> Iterator[Any]:
     """One micro-batch's outputs at a time or, with replicas, one for each of them that had real data."""
-    position = 0
-    while not session.should_stop():
-        try:
-            run = session.run(outputs)
-        except tf.errors.OutOfRangeError:
-            return
+    position, real = 0, 1
+    while position < real and not session.should_stop():
+        run = session.run(outputs)
         real = session.run_step_fn(lambda step_context: step_context.session.run(loop.elements_read))
         for entry in _rows(run):
             if position >= real:

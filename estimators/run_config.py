@@ -4,6 +4,7 @@ import os
 from typing import Any, NamedTuple, Optional
 
 from estimators.stock import BaseRunConfig
+from pipestages.graphcore.config import summarise
 from pipestages.spec import whole_number
 
 
@@ -76,15 +77,11 @@ class RunConfig(BaseRunConfig):
 
 def _check_selection(options: Any, replicas: int, shards: int, ordinal: int) -> None:
     """Compare the devices that `options` selects with those that the run needs."""
-    if options is None:
-        counts: Any = [None]
-    elif hasattr(options, "configure_ipu_system"):
-        automatic, by_id = _listed(options.auto_select_ipus), _listed(options.select_ipus)
-        counts = automatic or [None] * len(by_id)
-    elif hasattr(options, "device_config"):
-        counts = [device.auto_count or None for device in options.device_config]
-    else:
-        raise TypeError(f"ipu_options must be an IPUConfig, not {type(options).__name__}.")
+    counts = None if options is None else summarise(options).counts
+    if counts is None:
+        if options is None and ordinal:
+            raise ValueError(f"ordinal is {ordinal}, but without ipu_options there is only one device.")
+        return
     if not counts and replicas * shards > 1:
         raise ValueError(
             f"This configuration requires more than one device ({replicas} replicas of {shards} shards), but "
@@ -97,9 +94,3 @@ def _check_selection(options: Any, replicas: int, shards: int, ordinal: int) -> 
             f"IPURunConfig is configured with {replicas * shards} devices ({replicas} replicas of {shards} shards), "
             f"but ipu_options is configured with {counts[ordinal]}."
         )
-
-
-def _listed(selection: Any) -> list:
-    if isinstance(selection, (list, tuple)):
-        return list(selection)
-    return [] if selection is None else [selection]

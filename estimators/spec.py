@@ -72,6 +72,8 @@ class IPUPipelineEstimatorSpec(_Fields):
         for name in _SET_BY_THE_ESTIMATOR:
             if name in pipeline_op_kwargs:
                 raise ValueError(f"The estimator sets `{name}` itself, so the spec must not contain it.")
+        if "backend" in pipeline_op_kwargs:
+            raise ValueError("The queues need `backend` too, so set it as the estimator's attribute, not in the spec.")
         count = _count(gradient_accumulation_count, pipeline_op_kwargs.pop("pipeline_depth", None))
         hooks = (checked_hooks(training_hooks), checked_hooks(evaluation_hooks), checked_hooks(prediction_hooks))
         model = (mode, computational_stages, count, eval_metrics_fn, optimizer_function, device_mapping)

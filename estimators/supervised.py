@@ -8,8 +8,11 @@ from estimators.run_config import RunConfig
 from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.stock import ModeKeys
 from pipestages import compose
+from pipestages.errors import UserError
+from pipestages.optim import settings
 from pipestages.optim.rates import Schedule
 from pipestages.optim.scales import LossScale
+from pipestages.spec import whole_number
 from pipestages.tfcompat import nest, tf
 
 Stages = Sequence[Callable[[Any], Any]]
@@ -38,7 +41,12 @@ def make_model_fn(
         loss_scale: as for `compose.Training`.
         spec_keywords: further keywords of `IPUPipelineEstimatorSpec`, such as `device_mapping`.
     """
-    count = gradient_accumulation_count
+    for name in ("inputs", "optimizer_function", "eval_metrics_fn"):
+        if name in spec_keywords:
+            raise UserError(f"make_model_fn makes `{name}` itself. To choose it, write a model_fn of your own.")
+    if not callable(learning_rate):
+        learning_rate = settings.non_negative("learning_rate", learning_rate)
+    count = whole_number("gradient_accumulation_count", gradient_accumulation_count, 1)
     steps_per_update = count if spec_keywords.get("count_gradient_accumulation_as_iterations", True) else 1
     summed = (
         1 if "reduction_method" in spec_keywords else count * spec_keywords.get("batch_serialization_iterations", 1)

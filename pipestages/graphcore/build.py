@@ -44,7 +44,8 @@ def _compile(keywords: Dict[str, Any], spec: PipelineSpec, ordinal: int) -> tf.O
     inputs = [tf.convert_to_tensor(value) for value in (spec.count, *spec.inputs)[len(fixed) :]]
     with sdk.get("ipu_scope")(f"/device:IPU:{ordinal}"):
         compiled = sdk.call("compile", computation=lambda *values: _call(keywords, *fixed, *values), inputs=inputs)
-    sdk.call("move_variable_initialization_to_cpu")  # or each initializer would be compiled for the IPU
+    if sdk.find("move_variable_initialization_to_cpu"):
+        sdk.call("move_variable_initialization_to_cpu")  # or each initializer would be compiled for the IPU
     return compiled if isinstance(compiled, tf.Operation) else tf.group(compiled)
 
 

@@ -1,6 +1,7 @@
 """The vendor's configuration object: an `IPUConfig` from SDK 2.1 on, and before that a protocol buffer."""
 
 import functools
+import inspect
 from dataclasses import dataclass
 from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Sequence, Tuple
 
@@ -10,11 +11,20 @@ from pipestages.graphcore import sdk
 
 @dataclass(frozen=True)
 class Summary:
-    """What pipelines depend on. `counts` has the IPUs of each TensorFlow device, or None if chosen by id."""
+    """What pipelines depend on. None stands for what the options do not show.
 
-    counts: Tuple[Optional[int], ...]
-    recompute: bool
+    Attributes:
+        counts: the IPUs of each TensorFlow device. An entry is None if they are chosen by id.
+    """
+
+    counts: Optional[Tuple[Optional[int], ...]] = None
+    recompute: Optional[bool] = None
     io_tiles: bool = False
+
+    def count(self, ordinal: int) -> Optional[int]:
+        if self.counts is None:
+            return None
+        return self.counts[ordinal] if ordinal < len(self.counts) else 0
 
 
 def _as_given(value: Any) -> Any:
@@ -73,7 +83,8 @@ def make_options(counts: Sequence[int], recompute: bool, settings: Mapping[str, 
         return _make_older_options(selection, recompute, dict(settings))
     options = sdk.call("IPUConfig")
     options.auto_select_ipus, options.allow_recompute = selection, recompute
-    options.io_tiles.place_ops_on_io_tiles = bool(settings.get("num_io_tiles"))
+    if settings.get("num_io_tiles"):
+        options.io_tiles.place_ops_on_io_tiles = True
     for key, given in settings.items():
         value = SETTINGS[key].convert(given)
         for path in SETTINGS[key].paths.split():
@@ -93,12 +104,17 @@ def apply_options(options: Any) -> None:
 
 def summarise(options: Any) -> Summary:
     if hasattr(options, "configure_ipu_system"):
-        counts = _listed(options.auto_select_ipus) or [None] * len(_listed(options.select_ipus))
-        return Summary(tuple(counts), options.allow_recompute, bool(options.io_tiles.num_io_tiles))
-    if not hasattr(options, "device_config"):
-        raise TypeError(f"IPUs are configured by an IPUConfig or create_ipu_config(), not {type(options).__name__}.")
-    counts = [device.auto_count or None for device in options.device_config]
-    return Summary(tuple(counts), options.speed_size_config.allow_recompute, bool(getattr(options, "num_io_tiles", 0)))
+        counts = _listed(_read(options, "auto_select_ipus")) or [None] * len(_listed(_read(options, "select_ipus")))
+        return Summary(tuple(counts), _read(options, "allow_recompute"), bool(_read(options, "io_tiles.num_io_tiles")))
+    if not hasattr(options, "device_config") and sdk.find("create_ipu_config") is None:
+        raise TypeError(f"The IPUs' options must be an IPUConfig, not {type(options).__name__}.")
+    # The names of this protocol buffer's fields are from memory, so none of them has to exist.
+    devices = _read(options, "device_config")
+    return Summary(
+        None if devices is None else tuple(_read(device, "auto_count") or None for device in devices),
+        _read(options, "speed_size_config.allow_recompute"),
+        bool(_read(options, "num_io_tiles")),
+    )
 
 
 def _make_older_options(selection: Any, recompute: bool, settings: Dict[str, Any]) -> Any:
@@ -114,12 +130,27 @@ def _make_older_options(selection: Any, recompute: bool, settings: Dict[str, Any
         if value:
             raise sdk.refusal(f"the key {key}", "2.1")
     options = sdk.get("auto_select_ipus")(options, selection)
-    options = sdk.get("set_recomputation_options")(options, allow_recompute=recompute)
+    if recompute:
+        options = sdk.get("set_recomputation_options")(options, allow_recompute=True)
     if rounding is None and exceptions is None:
         return options
     # This setter switches on every flag that it is not given.
     flags = {**dict.fromkeys(("inv", "div0", "oflo"), bool(exceptions)), "esr": bool(rounding), "nanoo": False}
-    return sdk.get("set_floating_point_behaviour_options")(options, **flags)
+    setter = sdk.find("set_floating_point_behaviour_options")
+    try:
+        inspect.signature(setter).bind(options, **flags)  # their names are from memory
+    except TypeError:
+        if rounding or exceptions:
+            raise sdk.refusal(f"the key {'stochastic_rounding' if rounding else 'fp_exceptions'}", "2.1") from None
+        return options
+    return setter(options, **flags)
+
+
+def _read(options: Any, path: str) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), options)
+    except (AttributeError, ValueError):
+        return None
 
 
 def _assign(options: Any, path: str, value: Any) -> None:

@@ -16,7 +16,6 @@ _HOMES = {
     "OptimizerFunctionOutput": _PIPELINING,
     "RecomputationMode": _PIPELINING,
     "recomputation_checkpoint": _PIPELINING,
-    "_ALL_DEVICES": _PIPELINING,
     "GradientAccumulationReductionMethod": ("gradient_accumulation", "optimizers.gradient_accumulation_optimizer"),
     "IPUInfeedQueue": ("ipu_infeed_queue",),
     "IPUOutfeedQueue": ("ipu_outfeed_queue",),
@@ -53,7 +52,8 @@ def find(name: str) -> Any:
         try:
             module = importlib.import_module(f"{VENDOR_PACKAGE}.{home}")
         except ModuleNotFoundError as error:
-            if not (error.name or "").endswith("ipu." + home):
+            _, is_vendors, missing = (error.name or "").partition("python.ipu")
+            if not (is_vendors and f".{home}.".startswith(missing + ".")):  # the SDK lacks something that it needs
                 raise
         else:
             if hasattr(module, name):
@@ -79,8 +79,10 @@ def takes(name: str, parameter: str) -> bool:
 def accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Dict[str, Any]:
     """`keywords` without those that are None. One that `function` lacks is refused."""
     given = {name: value for name, value in keywords.items() if value is not None}
+    known = parameters(function)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
     for name in given:
-        if name not in parameters(function):
+        if name not in known and not takes_any:
             raise refusal(name, _FIRST_RELEASE.get(name, "3.4"))
     return given
 
@@ -96,8 +98,8 @@ def refusal(option: str, release: str, way_out: str = "Leave it out") -> UserErr
 
 
 def has_concurrent_stages() -> bool:
-    """They came in 2.2, with the mapping entry for all devices."""
-    return find("_ALL_DEVICES") is not None
+    """They came in 2.2, with the mapping entry for all devices and with this option."""
+    return takes("pipeline", "outfeed_mask")
 
 
 def has_tensor_counts() -> bool:

@@ -4,10 +4,12 @@ The vendor has no argument for replicas or recomputation. It makes as many repli
 for, so a configuration that is left over from another pipeline would silently change the batch size.
 """
 
+import functools
+import importlib
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional
 
-from pipestages.backends import before_sessions
+from pipestages.backends import VENDOR_PACKAGE, before_sessions
 from pipestages.errors import UserError
 from pipestages.graphcore import config, sdk
 from pipestages.notices import report_once
@@ -43,10 +45,17 @@ class _State:
     settings: Dict[str, Any] = field(default_factory=dict)
     given: Optional[config.Summary] = None
     made: Any = None
-    reported: Any = None
+    reported: Optional[config.Summary] = None
 
 
-_state = _State()
+@functools.lru_cache(maxsize=1)
+def _state_of(package: Any) -> _State:
+    return _State()
+
+
+def _state() -> _State:
+    """It belongs to the loaded SDK: a process that swaps that for another has configured nothing yet."""
+    return _state_of(importlib.import_module(VENDOR_PACKAGE))
 
 
 def configure(options: Any) -> None:
@@ -57,12 +66,12 @@ def configure(options: Any) -> None:
     summary = None if options is None else config.summarise(options)
     if options is not None:
         _apply(options)
-    _state.given = summary
+    _state().given = summary
 
 
 def use_settings(settings: Mapping[str, Any]) -> None:
     """Put these IPU keys of a config, such as `stochastic_rounding`, into the configurations that are made here."""
-    _state.settings = dict(settings)
+    _state().settings = dict(settings)
     known = {*config.SETTINGS, *_SEEDING, *_USED_ELSEWHERE.split()}
     unused = sorted(key for key, value in settings.items() if value and key not in known)
     if unused:
@@ -70,12 +79,12 @@ def use_settings(settings: Mapping[str, Any]) -> None:
 
 
 def settings() -> Mapping[str, Any]:
-    return _state.settings
+    return _state().settings
 
 
 def has_io_tiles() -> bool:
     own = _programs_own(_reported())
-    return own.io_tiles if own else bool(_state.settings.get("num_io_tiles"))
+    return own.io_tiles if own else bool(_state().settings.get("num_io_tiles"))
 
 
 def require(need: Need) -> None:
@@ -91,9 +100,17 @@ def _prepare(graph: tf.Graph) -> None:
     needs = graph.get_collection(_NEEDS)
     _meet(needs)
     if graph.seed is not None:
-        identical = any(_state.settings.get(key) for key in _SEEDING) or None
-        for device in sorted({f"/device:IPU:{need.ordinal}" for need in needs}):
-            sdk.call("reset_ipu_seed", seed=graph.seed, device=device, experimental_identical_replicas=identical)
+        _seed(graph.seed, sorted({need.ordinal for need in needs}))
+
+
+def _seed(seed: int, ordinals: List[int]) -> None:
+    if sdk.find("reset_ipu_seed") is None:
+        report_once("The installed Graphcore SDK has no reset_ipu_seed, so the graph's seed does not reach the IPUs.")
+        return
+    identical = any(_state().settings.get(key) for key in _SEEDING) or None
+    for ordinal in ordinals:
+        device = f"/device:IPU:{ordinal}" if ordinal else None
+        sdk.call("reset_ipu_seed", seed=seed, device=device, experimental_identical_replicas=identical)
 
 
 def _meet(needs: List[Need]) -> None:
@@ -103,11 +120,11 @@ def _meet(needs: List[Need]) -> None:
         for need in needs:
             _check(need, own)
         return
-    chosen = {key: value for key, value in _state.settings.items() if key in config.SETTINGS}
+    chosen = {key: value for key, value in _state().settings.items() if key in config.SETTINGS}
     wanted = (_counts(needs), any(need.recompute for need in needs), chosen)
-    if wanted != _state.made or reported != _state.reported:
+    if wanted != _state().made or reported != _state().reported:
         _apply(config.make_options(*wanted))
-        _state.made = wanted
+        _state().made = wanted
 
 
 def _counts(needs: List[Need]) -> List[int]:
@@ -129,36 +146,40 @@ def _counts(needs: List[Need]) -> List[int]:
 
 
 def _check(need: Need, own: config.Summary) -> None:
-    count = own.counts[need.ordinal] if need.ordinal < len(own.counts) else 0
+    count = own.count(need.ordinal)
     if count is None:
-        report_once(f"The IPUs are selected by id, so it is not checked that device {need.ordinal} has {need.ipus}.")
+        reason = "are configured by options that hide their number" if own.counts is None else "are selected by id"
+        report_once(f"The IPUs {reason}, so it is not checked that device {need.ordinal} has {need.ipus}.")
     elif count != need.ipus:
         raise UserError(
             f"The pipeline takes {need.ipus} IPUs (its devices, rounded up to a power of two, times replicas), but the "
             f"program has configured {count} for device {need.ordinal}. Make auto_select_ipus and replicas agree."
         )
-    if need.recompute and not own.recompute:
+    if need.recompute and own.recompute is False:
         raise UserError("recompute is True, but the program has configured the IPUs without allow_recompute. Set it.")
 
 
-def _programs_own(reported: Any) -> Optional[config.Summary]:
+def _programs_own(reported: Optional[config.Summary]) -> Optional[config.Summary]:
     """The configuration in force, if the program chose it: through `configure`, or by calling the SDK itself."""
-    if reported == _state.reported:
-        return _state.given
-    return None if reported is None else config.summarise(reported)
+    return _state().given if reported == _state().reported else reported
 
 
 def _apply(options: Any) -> None:
     with tf.Graph().as_default():
         config.apply_options(options)
-    _state.made, _state.reported = None, _reported()
+    _state().made, _state().reported = None, _reported()
 
 
-def _reported() -> Any:
-    """The options in force, if there are any and this release can tell."""
-    ask = sdk.find("get_ipu_config")
+def _reported() -> Optional[config.Summary]:
+    """The options in force, if there are any and this release can tell.
+
+    How `get_ipu_config` answers, and how it says that nothing is configured, are from memory. It only serves to notice
+    a configuration that the program made behind our back, so any other behaviour counts as no answer.
+    """
     try:
         with tf.Graph().as_default():
-            return None if ask is None else ask()[0]
-    except RuntimeError:  # nothing is configured
+            answer = sdk.get("get_ipu_config")()
+        summary = config.summarise(answer[0] if isinstance(answer, (list, tuple)) else answer)
+    except Exception:
         return None
+    return summary if summary.counts else None

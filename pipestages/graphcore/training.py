@@ -1,12 +1,15 @@
 """The keywords that say how to train, and `optimizer_function` as the vendor gets it."""
 
-from typing import Any, Dict, Iterable, Optional
+from typing import Any, Dict, Iterable, Optional, Tuple
 
 from pipestages.collectives import CrossReplicaOptimizer
 from pipestages.errors import UserError
 from pipestages.graphcore import sdk
 from pipestages.graphcore.ops import Tracing
 from pipestages.graphcore.stages import refusing_writes
+from pipestages.optim.gradients import optimizers_in
+from pipestages.optim.loss_scaling import LossScaleOptimizer
+from pipestages.optim.scales import DynamicScale
 from pipestages.options import OptimizerFunctionOutput, ReductionMethod
 from pipestages.portability.finding import refuse
 from pipestages.portability.limits import LOSS_WEIGHT
@@ -65,6 +68,8 @@ class _Bound(OptimizerWrapper):
 
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> tf.Operation:
         result, first = self._result, len(tf.get_default_graph().get_operations())
+        if self._pipeline.replicas > 1:
+            _require_one_decision(self.opt)
         applied = self.opt.apply_gradients(
             grads_and_vars, *args, *result.apply_gradients_args, **kwargs, **result.apply_gradients_kwargs
         )
@@ -83,7 +88,26 @@ class _Bound(OptimizerWrapper):
     def _joins_replicas(self, update: Iterable[tf.Operation]) -> bool:
         """Whether the optimizer used a cross-replica op: ours, or the vendor's own."""
         return (
-            isinstance(self.opt, (CrossReplicaOptimizer, sdk.get("CrossReplicaOptimizer")))
+            isinstance(self.opt, _averaging_kinds())
             or self._pipeline.joined
             or any("CrossReplica" in op.type for op in update)
         )
+
+
+def _averaging_kinds() -> Tuple[type, ...]:
+    return CrossReplicaOptimizer, sdk.get("CrossReplicaOptimizer")
+
+
+def _require_one_decision(optimizer: tf.train.Optimizer) -> None:
+    """A replica that skipped a step by itself would leave the others waiting in the mean."""
+    may_skip = False
+    for link in optimizers_in(optimizer):
+        if isinstance(link, LossScaleOptimizer) and not link.averages_first:
+            may_skip = may_skip or isinstance(link.scale, DynamicScale)
+        elif isinstance(link, (LossScaleOptimizer, *_averaging_kinds())):
+            if may_skip:
+                raise UserError(
+                    "Under a DynamicScale, all replicas must judge the same gradients. Make CrossReplicaOptimizer the "
+                    "outermost wrapper."
+                )
+            return

@@ -46,6 +46,16 @@ def suited_to(optimizer: tf.train.Optimizer, pairs: GradientPairs) -> GradientPa
     return map_gradients(lambda gradient, variable: tf.cast(gradient, variable.dtype.base_dtype), pairs)
 
 
+def optimizers_in(optimizer: tf.train.Optimizer) -> List[Any]:
+    """`optimizer` and those that it wraps, from the outside in, whatever other people's wrappers call them."""
+    found = [optimizer]
+    for link in found:
+        found += [
+            value for value in vars(link).values() if isinstance(value, tf.train.Optimizer) and value not in found
+        ]
+    return found
+
+
 def squared_norm(tensor: tf.Tensor) -> tf.Tensor:
     """One pass over the tensor and no temporary, unlike squaring and then summing."""
     return 2 * tf.nn.l2_loss(tensor)

@@ -1,8 +1,10 @@
 """Loss scaling, and the one decision for all stages and replicas on whether a step is sound."""
 
+import copy
 import math
 from typing import Any, Callable, Dict, Iterable, Optional, Sequence, Union
 
+from pipestages.collectives import CrossReplicaOptimizer
 from pipestages.errors import UserError
 from pipestages.markers import skip_step_if
 from pipestages.optim import settings
@@ -11,6 +13,7 @@ from pipestages.optim.gradients import (
     gradients_of,
     map_gradients,
     name_matches,
+    optimizers_in,
     squared_norms,
     suited_to,
     times,
@@ -30,9 +33,11 @@ _NOT_LINEAR = (
     LARS,
     MomentOptimizer,
     tf.train.AdadeltaOptimizer,
+    tf.train.AdagradDAOptimizer,
     tf.train.AdagradOptimizer,
     tf.train.AdamOptimizer,
     tf.train.FtrlOptimizer,
+    tf.train.ProximalAdagradOptimizer,
     tf.train.RMSPropOptimizer,
 )
 
@@ -41,8 +46,8 @@ class LossScaleOptimizer(OptimizerWrapper):
     """Differentiates the scaled loss, and checks and unscales the gradients once they are accumulated.
 
     Under a `DynamicScale` a step with a non-finite loss or gradient is skipped and counted. Under any other scale it
-    raises `InvalidArgumentError` before a variable changes. Put `CrossReplicaOptimizer` outside this wrapper, so that
-    all replicas judge the same gradients.
+    raises `InvalidArgumentError` before a variable changes. All replicas must judge the same gradients, so a
+    `CrossReplicaOptimizer` belongs outside this wrapper. One that is directly inside it acts as if it were outside.
 
     Args:
         scale: a number, a `ScaleByStep` or a `DynamicScale`.
@@ -78,6 +83,11 @@ class LossScaleOptimizer(OptimizerWrapper):
         """Whether the optimizer inside clips in the same passes that check and unscale."""
         return isinstance(self.opt, ClipByGlobalNorm) and self.opt.fused and not self._unscaled
 
+    @property
+    def averages_first(self) -> bool:
+        """Whether the optimizer inside is the mean over replicas, which can trade places with the unscaling."""
+        return type(self.opt) is CrossReplicaOptimizer
+
     def compute_gradients(self, loss: tf.Tensor, *args: Any, **kwargs: Any) -> GradientPairs:
         # The update sees only the last micro-batch's loss, and an infinite loss can have finite gradients. A NaN
         # scale carries the news through the accumulators and the replicas' mean.
@@ -86,6 +96,11 @@ class LossScaleOptimizer(OptimizerWrapper):
         return super().compute_gradients(times(loss, tf.stop_gradient(scale)), *args, **kwargs)
 
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> tf.Operation:
+        if self.averages_first:
+            inner: Any = self.opt
+            judge = copy.copy(self)
+            judge.opt = inner.opt
+            return CrossReplicaOptimizer(judge).apply_gradients(grads_and_vars, *args, **kwargs)
         pairs = widened(grads_and_vars)
         squares = squared_norms(pairs)
         factor = self._gradient_scale * self._lr_scale / self._scale.value()
@@ -183,11 +198,10 @@ def _checked(square: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
     )
 
 
-def _require_linear(optimizer: Any, lr_scale: float) -> None:
-    while optimizer is not None:
-        if isinstance(optimizer, _NOT_LINEAR):
+def _require_linear(optimizer: tf.train.Optimizer, lr_scale: float) -> None:
+    for link in optimizers_in(optimizer):
+        if isinstance(link, _NOT_LINEAR):
             raise UserError(
-                f"lr_scale is {lr_scale:g}, but with {type(optimizer).__name__} a loss scale does not cancel through "
+                f"lr_scale is {lr_scale:g}, but with {type(link).__name__} a loss scale does not cancel through "
                 "the learning rate. Set lr_scale to 1, and it is taken off the gradients."
             )
-        optimizer = getattr(optimizer, "opt", None)

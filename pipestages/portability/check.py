@@ -26,6 +26,7 @@ def check_portable(op: tf.Operation, *, io_tiles: bool = False) -> List[Finding]
     findings = [
         *spec_findings(spec, io_tiles),
         *([] if flow.trace.loss_weight is None else [LOSS_WEIGHT]),
+        *_precision(built),
         *_neighbours(built),
         *_feeds(flow),
         *_outputs(built),
@@ -47,6 +48,11 @@ def _find(op: tf.Operation) -> BuiltPipeline:
         f"{op.name} is not an op that pipeline() returned on the engine, whose trace check_portable reads. "
         "On Graphcore's TensorFlow, build the pipeline and its queues with backend='engine' to check it."
     )
+
+
+def _precision(built: BuiltPipeline) -> Iterator[Finding]:
+    if built.spec.rewrite_forward and any(t.dtype == tf.bfloat16 for op in built.flow.ops for t in op.outputs):
+        yield Finding("dtype", "The precision policy computes in bfloat16, which IPUs lack. Use float16.")
 
 
 def _neighbours(built: BuiltPipeline) -> Iterator[Finding]:

@@ -69,10 +69,6 @@ def _engine_options(spec: PipelineSpec) -> Iterator[Finding]:
         )
     if spec.jit is not None:
         yield Finding("engine_option", "jit is for the engine; an IPU compiles everything. Leave it at None.")
-    if spec.rewrite_forward is not None:
-        yield Finding(
-            "engine_option", "precision rewrites the engine's trace. For IPUs, cast to float16 in the stages."
-        )
     if len(set(spec.recomputation.stages)) > 1:
         yield Finding(
             "engine_option", "recompute differs between stages, but IPUs have one switch. Give True or False."

@@ -10,6 +10,11 @@ from pipestages.portability.finding import Finding, listed
 from pipestages.tfcompat import NodeDef, tf
 
 _SHAPED_BY_VALUES = {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition", "ListDiff", "Bincount"}
+# These need their sizes when the program is compiled.
+_SHAPED_BY_ARGUMENTS = set(
+    ["BroadcastTo", "Fill", "OneHot", "Pad", "Range", "Reshape", "SegmentSum", "Slice", "StridedSlice", "Tile", "TopKV2"]
+)
+_SHAPE_ONLY = {"Shape", "ShapeN", "Size", "Rank"}
 _ON_THE_HOST = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "IteratorGetNext", "LookupTableFindV2", "ReadFile"}
 _CHECKS = {"Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2", "Print"}
 _MISSING_DTYPES = (tf.float64, tf.bfloat16, tf.complex64, tf.complex128)
@@ -51,7 +56,7 @@ def _kinds(op: tf.Operation, flow: Dataflow, trains: bool) -> List[str]:
     is_loop = op.type in LOOPS and phase is Phase.FORWARD
     applies = {
         # Gradients only repeat the shapes and types of the stages, and the engine adds ops of its own among them.
-        "dynamic_shape": phase is not Phase.BACKWARD and types & _SHAPED_BY_VALUES,
+        "dynamic_shape": phase is not Phase.BACKWARD and (types & _SHAPED_BY_VALUES or _sized_by_data(op, flow)),
         "host_op": types & _ON_THE_HOST,
         "dtype": phase is not Phase.BACKWARD and any(tensor.dtype in _MISSING_DTYPES for tensor in op.outputs),
         # A loop's inputs begin with its counter and its bound.
@@ -60,3 +65,17 @@ def _kinds(op: tf.Operation, flow: Dataflow, trains: bool) -> List[str]:
         "check": types & _CHECKS,
     }
     return [kind for kind, found in applies.items() if found]
+
+
+def _sized_by_data(op: tf.Operation, flow: Dataflow) -> bool:
+    """Whether values from the infeed decide the shape of the op's result, as in `x[:length]`."""
+    if op.type not in _SHAPED_BY_ARGUMENTS or op.outputs[0].shape.is_fully_defined():
+        return False
+    sizes = {"Range": slice(None), "Fill": slice(1), "OneHot": slice(1, 2), "Slice": slice(2, 3)}
+    pending, seen = list(op.inputs)[sizes.get(op.type, slice(1, None))], set()
+    while pending:
+        tensor = pending.pop()
+        if tensor not in seen and tensor.op.type not in _SHAPE_ONLY:
+            seen.add(tensor)
+            pending += tensor.op.inputs
+    return not seen.isdisjoint(flow.trace.elements)

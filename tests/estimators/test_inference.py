@@ -67,3 +67,17 @@ def test_the_export_is_a_plain_model_that_needs_no_labels(trained, tmp_path):
     assert not [op.type for op in graph.get_operations() if "Queue" in op.type or op.type in ("While", "Enter")]
     (version,) = (tmp_path / "out").iterdir()
     assert (version / "assets.extra/docs/note").read_text() == "hello"
+
+
+def test_a_checkpoint_may_be_named_by_its_folder_and_one_key_by_itself(trained, tmp_path):
+    folder, slope = trained
+    rows = list(make(tmp_path).predict(data(4), "p", checkpoint_path=folder))
+    assert_allclose([row["p"] for row in rows], slope * X[:4].ravel(), rtol=1e-6)
+    with pytest.raises(ValueError, match="checkpoint_path is .*no folder with one"):
+        make(folder).evaluate(data(), steps=4, checkpoint_path=tmp_path)
+
+
+def test_an_export_whose_stages_use_the_labels_says_that_there_are_none(trained, tmp_path):
+    estimator = make(trained[0], computational_stages=[lambda x, y: (x, tf.cast(y, tf.int32)), lambda x, y: x])
+    with pytest.raises(UserError, match="Serving has no labels"):
+        estimator.export_saved_model(tmp_path, lambda: tf.placeholder(tf.float32, [None]))

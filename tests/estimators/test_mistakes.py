@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from estimators import IPUPipelineEstimator, IPUPipelineEstimatorSpec, IPURunConfig, ModeKeys, RunConfig
+from estimators import IPUPipelineEstimator, IPUPipelineEstimatorSpec, IPURunConfig, ModeKeys, RunConfig, make_model_fn
 from pipestages.tfcompat import tf
 from tests.estimators.helpers import X, data, make, model_fn
 
@@ -30,6 +30,10 @@ def spec(mode=ModeKeys.PREDICT, count=2, **keywords):
         (lambda: spec(count=None), ValueError, "must contain `gradient_accumulation_count`"),
         (lambda: spec(count=0), ValueError, "gradient_accumulation_count"),
         (lambda: spec(accumulate_outfeed=True), ValueError, "accumulate_outfeed"),
+        (lambda: spec(backend="engine"), ValueError, "the estimator's attribute"),
+        (lambda: make_model_fn([abs], min, abs, 0.1, 2, inputs=[1]), ValueError, "makes `inputs` itself"),
+        (lambda: make_model_fn([abs], min, abs, "fast", 2), ValueError, "learning_rate must be"),
+        (lambda: make_model_fn([abs], min, abs, 0.1, 0), ValueError, "gradient_accumulation_count must be"),
         (lambda: spec(training_hooks=[abs]), TypeError, "SessionRunHook"),
         (lambda: IPUPipelineEstimator(model_fn), ValueError, "`config` must be provided"),
         (lambda: IPUPipelineEstimator(model_fn, None, RunConfig(), {"input_fn": 1}), ValueError, "input_fn"),
@@ -66,6 +70,7 @@ def evaluate(folder, metrics):
         (lambda d: evaluate(d, lambda loss: {}), KeyError, "must contain 'loss'"),
         (lambda d: evaluate(d, lambda loss: {"loss": loss, "m": loss}), TypeError, "'m' must be a .* pair"),
         (lambda d: next(make(d).predict(lambda: data()().batch(3))), ValueError, "is not fully defined"),
+        (lambda d: next(make(d).predict(data(), num_predictions=-1)), ValueError, "num_predictions must be"),
         (lambda d: next(make(d).predict(data(), ["q"])), ValueError, "predict_keys"),
         (
             lambda d: next(make(d, computational_stages=[lambda x, y: x, lambda x: (x, x)]).predict(data())),

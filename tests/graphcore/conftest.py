@@ -1,7 +1,6 @@
 import pytest
 
 from pipestages import backends
-from pipestages.graphcore import system
 from pipestages.tfcompat import tf
 from tests.graphcore.stand_in import Sdk
 
@@ -18,7 +17,6 @@ def install(monkeypatch):
     """Makes this process look as if it had just loaded that release of the SDK."""
 
     def install(release="3.4"):
-        monkeypatch.setattr(system, "_state", system._State())
         return Sdk(release).install(monkeypatch)
 
     return install

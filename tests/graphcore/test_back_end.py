@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pipestages as ps
-from pipestages import backends
+from pipestages import backends, optim
 from pipestages.errors import UserError
 from pipestages.tfcompat import tf
 from tests.graphcore.model import RATE, Program, X, assert_close, first, last, plain_loop, sgd
@@ -150,3 +150,19 @@ def test_a_loss_that_later_stages_cannot_see_is_reported(install, caplog):
     install()
     Program([regularized, last])
     assert "Stage 0 adds to a collection of losses" in caplog.text
+
+
+def test_replicas_cannot_each_decide_to_skip_a_step(install):
+    def scaled(wrap):
+        def optimizer_function(rate, loss):
+            inner = wrap(ps.CrossReplicaOptimizer(tf.train.GradientDescentOptimizer(rate)))
+            return ps.OptimizerFunctionOutput(optim.LossScaleOptimizer(inner, optim.DynamicScale(8)), loss)
+
+        with tf.Graph().as_default():
+            return Program(replicas=2, optimizer_function=optimizer_function)
+
+    install()
+    found = scaled(lambda optimizer: optimizer).run()[0]
+    assert_close({name: found[name] for name in "ab"}, plain_loop(replicas=2)[0])
+    with pytest.raises(UserError, match="outermost"):
+        scaled(lambda optimizer: optim.ClipByGlobalNorm(optimizer, 1))

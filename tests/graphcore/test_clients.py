@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from estimators import IPUPipelineEstimator, IPURunConfig, RunConfig
+from pipestages import graphcore
 from pipestages.run.cli import main
 from tests.estimators import helpers
 from tests.graphcore.test_configuration import last_options, own_options
@@ -67,3 +68,25 @@ def test_the_estimator_trains_evaluates_and_predicts(install, tmp_path, release,
     predicted = [row["p"] for row in estimator.predict(helpers.data(), num_predictions=5)]
     np.testing.assert_allclose(predicted, helpers.X[:5] * a * b, rtol=1e-5)
     assert len(sdk.calls["pipeline"]) == 3
+
+
+def sequential_estimator(folder):
+    config = RunConfig(IPURunConfig(4, num_shards=2))
+    return IPUPipelineEstimator(helpers.model_fn, folder, config, {"pipeline_schedule": "Sequential"})
+
+
+@pytest.mark.parametrize("count", [0, 5, 8])
+def test_prediction_never_reads_past_the_end_of_the_data(install, tmp_path, count):
+    install()
+    hook = helpers.StepRecorder()
+    predicted = [row["p"] for row in sequential_estimator(tmp_path).predict(helpers.data(count), hooks=[hook])]
+    np.testing.assert_allclose(predicted, 2 * helpers.X[:count].ravel())
+    assert len(hook.steps) == {0: 1, 5: 2, 8: 2}[count]
+
+
+def test_an_estimator_without_options_keeps_the_programs_configuration(install, tmp_path):
+    sdk = install()
+    options = own_options(sdk, 2)
+    graphcore.configure(options)
+    sequential_estimator(tmp_path).train(helpers.data(), steps=4)
+    assert last_options(sdk) is options

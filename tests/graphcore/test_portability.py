@@ -95,6 +95,10 @@ def loop(**bound):
     )
 
 
+def squared(hidden):
+    return tf.matmul(hidden[None], hidden[:, None])[0]
+
+
 def ragged():
     infeed = ps.InfeedQueue(tf.data.Dataset.from_tensor_slices(X).batch(3))
     return Program(infeed_queue=infeed)
@@ -113,11 +117,16 @@ PORTABLE = {
     "an outer variable": lambda: outer_variable(use_resource=True),
     "a bounded loop": lambda: loop(maximum_iterations=2),
     "a concurrent stage": lambda: inference([same, same], tf.add, device_mapping=[[0, 1], 0]),
+    "a window of a fixed size": lambda: with_first(
+        lambda x: x * tf.slice(x, [tf.argmax(x, 0, output_type="int32")], [1])
+    ),
+    "float16": lambda: with_last(squared, precision=ps.PrecisionPolicy(autocast="float16")),
     "batch serialization": lambda: Program(count=3, batch_serialization_iterations=2),
 }
 # The kind of the only finding, a phrase in it, and a pipeline.
 REFUSED = [
     ("count", "multiple of 4, such as 8", lambda: Program(count=6)),
+    ("dynamic_shape", "strided_slice", lambda: with_first(lambda x: x * tf.reduce_sum(x[: tf.cast(x[0], tf.int32)]))),
     ("one_stage", "two stages", lambda: inference(same)),
     ("schedule", "GPipe", lambda: Program(pipeline_schedule="gpipe")),
     ("schedule", "[0, 0]", lambda: Program(pipeline_schedule="interleaved", device_mapping=[0, 0])),
