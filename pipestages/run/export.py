@@ -26,7 +26,7 @@ def export(job: Job) -> None:
     """Writes the SavedModel, and the weights in any other layout that the model offers."""
     checkpoint = checkpoint_to_use(job)
     target, scratch = job.output / SAVED_MODEL, job.output / f".{SAVED_MODEL}-partial"
-    with folder.locked(job.output):
+    with folder.claimed(job.output, SAVED_MODEL):
         shutil.rmtree(scratch, ignore_errors=True)
         try:
             weights = _write_saved_model(job.model, checkpoint, scratch / "new")

@@ -18,13 +18,14 @@ from pipestages.run.data import padded_micro_batches
 from pipestages.run.job import Job
 from pipestages.run.model import Arrays, Mode, Model
 from pipestages.run.progress import Progress, Stopwatch, format_metrics
-from pipestages.run.results import write_results
+from pipestages.run.results import earlier_report, write_results
 from pipestages.run.resume import checkpoint_to_use
 from pipestages.run.runner import Runner, fresh_graph
 from pipestages.run.weights import initialise
 
 # Enough micro-batches in a call to keep the stages busy, and few enough for the progress bar to move.
 _MICRO_BATCHES_PER_CALL = 32
+_PREDICTIONS = "predictions.*"  # Some models write them in evaluation too.
 
 _logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def evaluate(job: Job) -> None:
     """Scores the weights on the evaluation data."""
     checkpoint = checkpoint_to_use(job)
     load_plan(job.model, job.output)
-    with folder.locked(job.output):
+    with folder.claimed(job.output, folder.RESULTS, _PREDICTIONS):
         inference = infer(job.model, Mode.EVAL, checkpoint)
         metrics = score(job, inference)
         write_results(
@@ -55,12 +56,11 @@ def predict(job: Job) -> None:
     """Writes the model's predictions."""
     checkpoint = checkpoint_to_use(job)
     load_plan(job.model, job.output)
-    with folder.locked(job.output):
+    with folder.claimed(job.output, folder.RESULTS, _PREDICTIONS):
         inference = infer(job.model, Mode.PREDICT, checkpoint)
         target = job.model.write_predictions(inference.outputs, job.output)
         # Prediction has no metrics of its own, and must not cost the user those of the same weights.
-        earlier = folder.read_results(job.output)
-        kept = earlier if checkpoint is not None and earlier.get("steps") == checkpoint.step else {}
+        kept = earlier_report(job, checkpoint)
         details = {"metrics": kept.get("metrics", {}), "evaluated": kept.get("evaluated", False)}
         write_results(job, "predict", checkpoint, inference.speed, examples=inference.count, **details)
     _logger.info("Predictions: %s", target)

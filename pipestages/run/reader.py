@@ -19,9 +19,12 @@ def find_config(source: str, folder: str = "") -> Path:
     bundled = {path.stem: path for path in files if path.suffix in _SUFFIXES}
     if source.lower() in bundled:
         return bundled[source.lower()]
-    raise UserError(
-        f"{source} is neither a file nor a bundled config ({', '.join(bundled)}).{suggest(source, bundled)}"
-    )
+    hint = suggest(source, bundled)
+    if os.path.isdir(source):
+        hint = " It is a folder; a run's folder goes after --output."
+    elif "=" in source:
+        hint = " Each KEY=VALUE needs its own --set."
+    raise UserError(f"{source} is neither a file nor a bundled config ({', '.join(bundled)}).{hint}")
 
 
 def read_settings(path: Path, entry: Optional[str] = None) -> Dict[str, Any]:

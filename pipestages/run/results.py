@@ -1,6 +1,6 @@
 """results.json, the same for every command and model."""
 
-from typing import Any, Mapping, Optional
+from typing import Any, Dict, Mapping, Optional
 
 import pipestages
 from pipestages.backends import choose_backend
@@ -28,3 +28,17 @@ def write_results(
         "config": job.model.config,
     }
     folder.write_json(job.output / folder.RESULTS, results)
+
+
+def earlier_report(job: Job, checkpoint: Optional[Checkpoint]) -> Dict[str, Any]:
+    """The folder's results, if they are about these very weights. Other runs may have had as many steps."""
+    results = folder.read_results(job.output)
+    if checkpoint is None or (results.get("steps"), results.get("training")) != (checkpoint.step, checkpoint.training):
+        return {}
+    return results
+
+
+def earlier_evaluation(job: Job, checkpoint: Checkpoint) -> Dict[str, float]:
+    """The scores that these weights already have in the folder, which a command that evaluates nothing must keep."""
+    results = earlier_report(job, checkpoint)
+    return results.get("metrics", {}) if results.get("evaluated") else {}

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any, Dict, Mapping, Optional
 
@@ -35,6 +36,8 @@ def checkpoint_to_use(job: Job) -> Optional[Checkpoint]:
                 f"There are no weights in {job.output}. Train first, give a trained run as --output, "
                 "or set init_checkpoint."
             )
+        if not config["init_checkpoint"]:
+            _logger.warning("There are no weights in %s, so random ones are used.", job.output)
         return None
     differences = _differences(config, checkpoint)
     if "init_checkpoint" in differences and config["init_checkpoint"]:
@@ -66,7 +69,15 @@ def saved_config(source: str) -> Optional[Mapping[str, Any]]:
 def _find(job: Job) -> Optional[Checkpoint]:
     # The run's own folder comes first, so that the same command carries on after an interruption.
     checkpoint, restore_dir = Checkpoints(job.output).newest(), job.model.config["restore_dir"]
-    if checkpoint or not restore_dir:
+    if not restore_dir:
+        return checkpoint
+    if checkpoint:
+        origins = (job.output, checkpoint.folder, checkpoint.config.get("restore_dir"))
+        if os.path.realpath(restore_dir) not in [os.path.realpath(origin) for origin in origins if origin]:
+            raise UserError(
+                f"There are two sets of weights: restore_dir, which is {restore_dir}, and {checkpoint.folder}, which "
+                "was not restored from it. Unset restore_dir, or choose another --output."
+            )
         return checkpoint
     checkpoint = checkpoint_in(Path(restore_dir))
     if checkpoint is None:

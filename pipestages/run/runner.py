@@ -11,6 +11,7 @@ from pipestages.backends import GRAPHCORE, choose_backend, load_backend
 from pipestages.errors import UserError
 from pipestages.notices import report_once
 from pipestages.run.config import Config
+from pipestages.run.failures import RunFailed
 from pipestages.run.keys import Role
 from pipestages.run.model import Mode, Model, Program
 from pipestages.tfcompat import nest, tf
@@ -21,11 +22,22 @@ _DATA_FAULT = re.compile(r"\[(Bad data: .*?)\]\s*$|UserError: (.*)$", re.MULTILI
 
 @contextlib.contextmanager
 def fresh_graph(config: Config) -> Iterator[None]:
-    """A new, seeded default graph, in which `get_variable` makes resource variables on every TensorFlow."""
+    """A new, seeded default graph, in which `get_variable` makes resource variables on every TensorFlow.
+
+    Every command does all its work in one, so this is also where a lack of memory becomes one short message.
+    """
     with tf.Graph().as_default():
         tf.set_random_seed(config["seed"])
         tf.get_variable_scope().set_use_resource(True)
-        yield
+        try:
+            yield
+        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+            request = re.search(r"(OOM when allocating|Unable to allocate) .*", str(error))
+            if request is None:
+                raise
+            raise RunFailed(
+                f"Out of memory ({request.group(0)}). Lower micro_batch_size, or set enable_recomputation."
+            ) from None
 
 
 @contextlib.contextmanager

@@ -8,12 +8,12 @@ from pipestages.run import folder
 from pipestages.run.auto import settle
 from pipestages.run.checkpoints import Checkpoint, Checkpoints
 from pipestages.run.failures import Stopped
-from pipestages.run.history import Scalars, draw_loss_curve, steps_per_scalars
+from pipestages.run.history import HISTORY, LOSS_CURVE, Scalars, draw_loss_curve, steps_per_scalars
 from pipestages.run.inference import infer, score
 from pipestages.run.job import Job
 from pipestages.run.loop import TrainingLoop
 from pipestages.run.model import Mode
-from pipestages.run.results import write_results
+from pipestages.run.results import earlier_evaluation, write_results
 from pipestages.run.resume import checkpoint_to_resume
 from pipestages.run.runner import fresh_graph
 
@@ -24,7 +24,7 @@ def train(job: Job, stop_after: Optional[int] = None) -> None:
     """Trains to the end and evaluates, or saves and returns after `stop_after` more steps."""
     total = job.model.train_steps()
     validate = job.model.config["validation"] and _has_evaluation_data(job)
-    with folder.locked(job.output):
+    with folder.claimed(job.output, folder.RESULTS, HISTORY, LOSS_CURVE, "checkpoint", "ckpt-*"):
         checkpoint = _prepare_folder(job)
         start = checkpoint.step if checkpoint else 0
         if checkpoint is None or start < total:
@@ -35,7 +35,7 @@ def train(job: Job, stop_after: Optional[int] = None) -> None:
         else:
             _logger.info("%s is already at step %d of %d, so there is nothing to train.", job.output, start, total)
         # Written before evaluation too, which may be long or fail.
-        _report(job, checkpoint, total, {})
+        _report(job, checkpoint, total, earlier_evaluation(job, checkpoint))
         draw_loss_curve(job.output)
         if validate and checkpoint.step >= total:
             _report(job, checkpoint, total, _evaluate(job, checkpoint))

@@ -109,3 +109,10 @@ def test_names_stay_text(scripted, capsys):
     pytest.importorskip("matplotlib")
     draw_chart(scripted.folder / "chart.png", "$\\x$", scripted.results()["runs"])  # `\x` is no valid formula
     assert (scripted.folder / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_set_that_breaks_every_run_is_a_mistake_in_the_arguments(scripted, capsys):
+    assert scripted.write("a: {}\nb: {}").bench("--set", "widht=2") == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "Did you mean 'width'?" in line and not (scripted.folder / "out").exists()
+    assert scripted.write("a: {set: {widht: 2}}").bench("--set", "seed=2") == 1

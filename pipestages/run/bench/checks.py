@@ -35,6 +35,15 @@ def check(runs: Sequence[Run], overrides: Sequence[Settings], timing: Settings) 
     return _without_twins(checked) if overrides else checked
 
 
+def refuse_faulty_overrides(before: Sequence[Run], checked: Sequence[Run]) -> None:
+    """A --set that leaves nothing to measure, of runs that were sound without it, is a mistake in the arguments."""
+    failed = [run for run in checked if run.status is Status.FAILED]
+    if not failed or any(run.status is Status.OK for run in checked):
+        return
+    if any(run.status is Status.OK and _check(run, (), {}).status is Status.OK for run in before):
+        raise UserError(f"With --set, no run is left to measure. {failed[0].name}: {failed[0].reason}")
+
+
 def _matches(run: Run, pattern: str) -> bool:
     pattern = pattern.lower().replace("[", "[[]")  # The names of runs hold lists.
     return any(fnmatch.fnmatchcase(name.lower(), pattern) for name in (run.entry, run.name))

@@ -31,7 +31,9 @@ def bench(arguments: argparse.Namespace) -> None:
     timing = parse_layer(keys, {name: getattr(arguments, name) for name in keys})
     overrides = list(map(parse_override, arguments.set))
     with console.loading_quietly():  # A model may load TensorFlow to read its config.
-        runs = checks.check(checks.select(read_runs(file), arguments.name), overrides, timing)
+        selected = checks.select(read_runs(file), arguments.name)
+        runs = checks.check(selected, overrides, timing)
+        checks.refuse_faulty_overrides(selected, runs)
     if arguments.list or all(run.status is Status.SKIPPED for run in runs):
         _logger.info("%s", tables.listing(runs, arguments.verbose))
         if not arguments.list:

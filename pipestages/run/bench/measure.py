@@ -14,6 +14,7 @@ import numpy as np
 import pipestages as ps
 from pipestages.backends import choose_backend
 from pipestages.errors import UserError
+from pipestages.run.auto import settle
 from pipestages.run.bench.runs import Settings
 from pipestages.run.failures import RunFailed
 from pipestages.run.job import Job, load_model
@@ -68,6 +69,7 @@ def _lasts(model: Model, steps: int) -> bool:
 
 
 def _training_calls(model: Model, stop: int) -> _Calls:
+    settle(model)
     loop = TrainingLoop(Job(model, Path()), None, stop)
     for metrics in loop.calls():
         yield loop.samples_per_call, metrics

@@ -1,1 +1,0 @@
-from pipestages.values import *  # noqa: F403
