@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pipestages.run import Key, Role, values
-from pipestages.run.values import boolean, choice, either, integer, list_of, number, text
+from pipestages.run import PLANNER_KEYS, Key, Role, values
+from pipestages.values import boolean, choice, either, integer, list_of, number, text
 from resnet.data.catalogue import DATASETS
 
 _FRACTION = number(0, 1)
@@ -51,6 +51,7 @@ _DATA = (
 
 _LAYOUT = (
     Key("micro_batch_size", integer(1)),
+    *PLANNER_KEYS,
     Key("pipeline", boolean, True, Role.FREE),
     Key("pipeline_splits", list_of(text), (), Role.FREE),
     Key("shards", integer(1), role=Role.FREE),

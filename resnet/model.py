@@ -42,7 +42,8 @@ class ResNetModel(Model):
     def program(self, mode: Mode, learning_rate: Any) -> Program:
         config = self.config
         layers = compose.chain(ResNet.from_config(config, mode is Mode.TRAIN).named_layers(), value="image")
-        assignment = compose.Assignment.split_before(layers, config["pipeline_splits"], config["device_mapping"])
+        splits, devices = config["pipeline_splits"], config["device_mapping"]
+        assignment = self.automatic_assignment(layers) or compose.Assignment.split_before(layers, splits, devices)
         program = functools.partial(Program, device_mapping=assignment.devices, layers=assignment.stages)
         if mode is Mode.TRAIN:
             options = training_arguments(layers, assignment, config)

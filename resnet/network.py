@@ -95,5 +95,5 @@ def _compute_dtype(precision: Any) -> tf.DType:
             report_once("precision is 16.16, but the weights are kept in float32, as with 16.32.")
         return tf.float32 if precision == "32.32" else tf.float16
     if precision not in (None, "32.32"):
-        report_once(f"precision is {precision}, which selects float16 on an IPU only. This run is in float32.")
+        report_once(f"precision is {precision}, which selects float16 on an IPU only. Here, precision_policy does.")
     return tf.float32

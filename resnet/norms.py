@@ -34,10 +34,12 @@ class BatchNorm:
     def _pooled(self, x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """What the fused op would return for the replicas' micro-batches joined into one."""
         wide = tf.cast(x, tf.float32)
-        mean = ps.cross_replica_mean(tf.reduce_mean(wide, [0, 1, 2]), self.span)
-        centred = wide - mean
-        variance = ps.cross_replica_mean(tf.reduce_mean(tf.square(centred), [0, 1, 2]), self.span)
-        y = tf.nn.bias_add(centred * (gamma * tf.rsqrt(variance + self.epsilon)), beta)
+        own_mean, own_variance = tf.nn.moments(wide, [0, 1, 2])
+        # Replicas wait for each other at every collective, so one carries all three moments.
+        moments = ps.cross_replica_mean(tf.stack([own_mean, tf.square(own_mean), own_variance]), self.span)
+        mean, square_of_means, variance_within = tf.unstack(moments)
+        variance = variance_within + tf.nn.relu(square_of_means - tf.square(mean))  # Rounding can make it negative.
+        y = tf.nn.bias_add((wide - mean) * (gamma * tf.rsqrt(variance + self.epsilon)), beta)
         count = tf.cast(tf.size(x) // channels_of(x), tf.float32) * self.span
         return tf.cast(y, x.dtype), mean, variance * (count / (count - 1))
 

@@ -16,12 +16,12 @@ def get_optimizer(opts: Mapping[str, Any]) -> Callable[[tf.Tensor], tf.train.Opt
 
     The optimizer expects the rate divided by `lr_scale`, and mean gradients multiplied by it.
     """
-    decay = (_setting(opts, "weight_decay") or 0.0) * lr_scale(opts)
+    decay = _setting(opts, "weight_decay")
 
     def build(rate: tf.Tensor) -> tf.train.Optimizer:
         optimizer = _update_rule(opts, rate)
         if decay:
-            optimizer = optim.WeightDecay(optimizer, decay, exclude=_setting(opts, "wd_exclude") or ())
+            optimizer = optim.WeightDecay(optimizer, decay, _setting(opts, "wd_exclude") or (), lr_scale=lr_scale(opts))
         return moving.MovingStatistics(optimizer, _setting(opts, "BN_decay"))
 
     return build

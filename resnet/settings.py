@@ -5,6 +5,7 @@ from typing import Any, Dict, List, Mapping
 from pipestages.errors import UserError
 from pipestages.notices import report_once
 from pipestages.run import Config
+from pipestages.run.keys import is_auto
 from resnet.architecture import Architecture
 from resnet.data import folders
 from resnet.data.catalogue import DATASETS, data_dir
@@ -96,6 +97,8 @@ def _classes(config: Config) -> Dict[str, Any]:
 def _layout(config: Config) -> Dict[str, Any]:
     if not config["pipeline"]:
         return {"pipeline_splits": [], "shards": 1, "device_mapping": [0]}
+    if is_auto(config):
+        return {"shards": config["shards"] or 2}
     splits, shards = list(config["pipeline_splits"]), config["shards"]
     devices = config["device_mapping"] or _devices(len(splits), shards, config["pipeline_schedule"])
     if len(devices) != len(splits) + 1:
