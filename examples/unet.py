@@ -3,8 +3,9 @@
     python examples/unet.py FOLDER
 
 FOLDER holds grey 256 x 256 pictures `images/X.png` and their masks `masks/X.png`. The last fifth, by name, is held out.
-The figures in docs/keras.md are for 100 pictures of the 2018 Data Science Bowl (BBBC038v1, CC0), by the Carpenter lab at
-the Broad Institute (Caicedo et al., Nature Methods, 2019), with masks corrected by Konstantin Lopuhin and contributors.
+The figures in docs/keras.md are for 100 pictures of the 2018 Data Science Bowl (BBBC038v1, CC0), by the Carpenter
+lab at the Broad Institute (Caicedo et al., Nature Methods, 2019), with masks corrected by Konstantin Lopuhin and
+contributors.
 """
 
 import argparse
@@ -24,6 +25,7 @@ else:
 
 # The convolutions do not pad, so a tile of the mask needs a margin of picture around it.
 SIZE, TILE, MARGIN = 256, 64, 20
+RATE = 3e-3
 STAGES = {"down1": 0, "down2": 1, "bottom": 2, "up2": 2, "up1": 3}
 
 
@@ -57,12 +59,12 @@ def pipelined_unet(filters: int = 8) -> PipelinedModel:
         entry.pipeline_stage = STAGES[entry.layer.name.split("_")[0]]
     model.set_pipeline_stage_assignment(entries)
     model.set_pipelining_options(gradient_accumulation_steps_per_replica=4, pipeline_schedule="Interleaved")
-    model.compile(keras.optimizers.Adam(2e-3), "binary_crossentropy")
+    model.compile(keras.optimizers.Adam(RATE), "binary_crossentropy")
     return model
 
 
 def read_folder(folder: Path) -> Tuple[np.ndarray, np.ndarray]:
-    """The pictures, each scaled by its own brightness, and the masks."""
+    """The pictures and their masks."""
     names = sorted(path.name for path in (folder / "images").glob("*.png"))
     if len(names) < 5:
         raise UserError(f"{folder / 'images'} must hold at least 5 PNG files, but has {len(names)}.")
@@ -80,14 +82,32 @@ def read_folder(folder: Path) -> Tuple[np.ndarray, np.ndarray]:
             return pixels.astype("float32")
 
         pictures, masks = (np.stack([read(folder / part / name) for name in names]) for part in ("images", "masks"))
-    pictures -= np.median(pictures, axis=(1, 2), keepdims=True)
-    return pictures / (pictures.std(axis=(1, 2), keepdims=True) + 1), (masks > 0).astype("float32")
+    return pictures, (masks > 0).astype("float32")
 
 
 def tiles(pictures: np.ndarray, margin: int = 0) -> np.ndarray:
     padded = np.pad(pictures, [(0, 0), (margin, margin), (margin, margin), (0, 0)], "reflect")
     starts, side = range(0, SIZE, TILE), TILE + 2 * margin
     return np.concatenate([padded[:, top : top + side, left : left + side] for top in starts for left in starts])
+
+
+def levelled(pictures: np.ndarray) -> np.ndarray:
+    """The logarithm of each tile's brightness against its own background, since exposure and lighting vary."""
+    logarithms = np.log(pictures + 10)
+    return 2 * (logarithms - np.percentile(logarithms, 20, axis=(1, 2), keepdims=True))
+
+
+def relit(pictures: np.ndarray) -> np.ndarray:
+    """The tiles under another exposure, a quarter of them behind a haze."""
+    gain, haze, chance = np.random.rand(3, len(pictures), 1, 1, 1).astype("float32")
+    return pictures * (0.7 + 0.6 * gain) + 60 * haze * (chance < 0.25)
+
+
+def train(model: PipelinedModel, pictures: np.ndarray, masks: np.ndarray, epochs: int) -> None:
+    slowing = keras.callbacks.LearningRateScheduler(lambda epoch: RATE * (1 - epoch / epochs) ** 1.5)
+    for epoch in range(epochs):
+        x = levelled(relit(pictures))
+        model.fit(x, masks, batch_size=2, epochs=epoch + 1, initial_epoch=epoch, callbacks=[slowing])
 
 
 def dice(found: np.ndarray, masks: np.ndarray) -> float:
@@ -98,7 +118,7 @@ def dice(found: np.ndarray, masks: np.ndarray) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a pipelined U-Net to find cell nuclei.")
     parser.add_argument("folder", type=Path, help="holds images/X.png and masks/X.png")
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=4)
     arguments = parser.parse_args()
     try:
         pictures, masks = read_folder(arguments.folder)
@@ -108,8 +128,8 @@ def main() -> None:
     (tf.set_random_seed if IS_TF1 else keras.utils.set_random_seed)(0)
     split = len(pictures) - len(pictures) // 5
     model = pipelined_unet()
-    model.fit(tiles(pictures[:split], MARGIN), tiles(masks[:split]), batch_size=2, epochs=arguments.epochs)
-    found = model.predict(tiles(pictures[split:], MARGIN), batch_size=4) > 0.5
+    train(model, tiles(pictures[:split], MARGIN), tiles(masks[:split]), arguments.epochs)
+    found = model.predict(levelled(tiles(pictures[split:], MARGIN)), batch_size=4) > 0.5
     print(f"Dice on {len(pictures) - split} held-out pictures: {dice(found, tiles(masks[split:])):.3f}")
 
 

@@ -9,6 +9,7 @@ from pipestages.compose.assignment import Assignment
 from pipestages.compose.automatic import auto_plan, profile_layers
 from pipestages.compose.layers import Layer, chain
 from pipestages.compose.memory import stage_options
+from pipestages.compose.mixin import PipelineMixin, pipelined, register
 from pipestages.compose.network import Network
 from pipestages.compose.training import Training
 
@@ -16,6 +17,7 @@ __all__ = [
     "Assignment",
     "Layer",
     "Network",
+    "PipelineMixin",
     "StageSummary",
     "Training",
     "allocation",
@@ -23,5 +25,7 @@ __all__ = [
     "chain",
     "pipeline_arguments",
     "profile_layers",
+    "pipelined",
+    "register",
     "stage_options",
 ]

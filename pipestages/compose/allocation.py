@@ -1,8 +1,8 @@
 """What each stage turned out to hold, as data for the allocation table."""
 
 import weakref
-from dataclasses import dataclass
-from typing import Any, List, Mapping, MutableMapping, Optional, Set, Tuple
+from dataclasses import dataclass, replace
+from typing import Any, Dict, List, Mapping, MutableMapping, Optional, Sequence, Set, Tuple
 
 from pipestages.compose.assignment import Assignment
 from pipestages.tfcompat import is_tensor, nest, tf
@@ -46,13 +46,46 @@ def record_stage(assignment: Assignment, stage: int, known_variables: Set[str], 
         stage=stage,
         device=assignment.devices[stage],
         layers=assignment.stages[stage],
-        variables=tuple(variable.name.rpartition(":")[0] for variable in made),
-        parameters=sum(variable.shape.num_elements() or 0 for variable in made),
         sends={name: ", ".join(tensors) for name, tensors in described.items() if tensors},
+        **_holdings(made),
     )
-    with tf.init_scope():  # a stage is traced in a function graph of its own
-        graph = tf.get_default_graph()
+    graph = _outermost_graph()
     _summaries[graph] = allocation(graph)[:stage] + [summary]
+
+
+def record_spans(first_ops: Sequence[int]) -> None:
+    """Correct the rows of stages that one call has traced, from how many ops the graph had at the start of each."""
+    ops, graph = tf.get_default_graph().get_operations(), _outermost_graph()
+    spans = zip(first_ops, [*first_ops[1:], len(ops)])
+    stages = {op: stage for stage, (first, end) in enumerate(spans) for op in ops[first:end]}
+    rows = allocation(graph)
+    sends = [dict(row.sends) for row in rows]
+    first_users: Dict[str, int] = {}
+    for op, stage in stages.items():
+        for tensor in op.inputs:
+            first_users.setdefault(tensor.op.name, stage)
+            if stages.get(tensor.op, stage) < stage and tensor.dtype != tf.resource and tensor.op.type != "Const":
+                sends[stages[tensor.op]][tensor.name] = _describe(tensor)
+    held: List[List[tf.Variable]] = [[] for _ in rows]
+    for variable in tf.trainable_variables():
+        users = [first_users[name] for name in (_name(variable), _name(variable) + "/read") if name in first_users]
+        if users:
+            held[min(users)].append(variable)
+    _summaries[graph] = [replace(row, sends=sends[row.stage], **_holdings(held[row.stage])) for row in rows]
+
+
+def _holdings(variables: Sequence[tf.Variable]) -> Dict[str, Any]:
+    parameters = sum(variable.shape.num_elements() or 0 for variable in variables)
+    return {"variables": tuple(map(_name, variables)), "parameters": parameters}
+
+
+def _name(variable: tf.Variable) -> str:
+    return variable.name.rpartition(":")[0]
+
+
+def _outermost_graph() -> tf.Graph:
+    with tf.init_scope():  # on IPUs a stage is traced in a function graph of its own
+        return tf.get_default_graph()
 
 
 def _describe(tensor: tf.Tensor) -> str:

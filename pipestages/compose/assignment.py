@@ -1,10 +1,13 @@
 """Which layers form each stage, and which device each stage is on."""
 
+import bisect
+import itertools
 import numbers
 from dataclasses import dataclass
-from typing import List, Optional, Sequence, Tuple
+from typing import Iterable, List, Optional, Sequence, Tuple
 
 from pipestages.compose.layers import Layer, as_names, refuse_repeats
+from pipestages.compose.shares import layer_devices
 from pipestages.errors import UserError, suggest
 
 
@@ -50,6 +53,37 @@ class Assignment:
                 )
             starts.append(start)
         return cls([names[start:end] for start, end in zip(starts, starts[1:] + [len(names)])], devices)
+
+    @classmethod
+    def by_device(cls, devices: Iterable[Tuple[str, int]]) -> "Assignment":
+        """From each layer's name and device, in the model's order. Neighbours on one device share a stage."""
+        runs = [(device, [name for name, _ in run]) for device, run in itertools.groupby(devices, lambda pair: pair[1])]
+        return cls([names for _, names in runs], [device for device, _ in runs])
+
+    @classmethod
+    def per_device(
+        cls,
+        layers: Sequence[Layer],
+        blocks: Sequence[str],
+        layers_per_ipu: Sequence[int],
+        ipus_per_replica: Optional[int] = None,
+    ) -> "Assignment":
+        """Each device gets its number of the layers named in `blocks`; those with -1 share the rest evenly.
+
+        Layers before the blocks go to the first device, those after to the last, and one between with its predecessor.
+        """
+        names = [layer.name for layer in layers]
+        refuse_repeats(as_names(blocks), "the blocks")
+        places = sorted(_position(block, names) for block in as_names(blocks))
+        if not places:
+            raise UserError("layers_per_ipu needs at least one block to share out.")
+        devices, starts = layer_devices(layers_per_ipu, len(places), ipus_per_replica), [*places, places[-1] + 1]
+        return cls.by_device((name, devices[bisect.bisect(starts, index)]) for index, name in enumerate(names))
+
+    def __str__(self) -> str:
+        rows = enumerate(zip(self.devices, self.stages))
+        lines = [f"{stage:<5}  {device:<6}  {', '.join(names)}" for stage, (device, names) in rows]
+        return "\n".join(["stage  device  layers", *lines])
 
     def group(self, layers: Sequence[Layer]) -> List[List[Layer]]:
         """The layers of each stage. All must be assigned, in their own order, since a later one may replace a value."""

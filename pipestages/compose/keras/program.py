@@ -57,9 +57,7 @@ class Program:
         outputs: List[List[np.ndarray]] = []
         try:
             for group in self._groups(iter(micro_batches)):
-                if self._whole is not self._short or not outputs:
-                    with self.graph.as_default():
-                        session.set_step(step + len(outputs) // self._options.step_size)
+                session.set_step(step + len(outputs) // self._options.step_size)
                 outputs += self._run_group(group)
         finally:  # after an error or Ctrl-C too, the model holds the steps that were complete
             self._pending.clear()

@@ -11,7 +11,7 @@ from typing import Any, Callable, Dict, Iterable, Iterator, List, Sequence, Set
 
 from pipestages import tfcompat
 from pipestages.compose.keras.mirror import Mirror, kept_in
-from pipestages.compose.keras.versions import copy_handle_data, gradient_function
+from pipestages.compose.keras.versions import copy_handle_data, function_graph, gradient_function, variables_used
 from pipestages.engine.effects import EffectFinder, called_functions
 from pipestages.errors import UserError
 from pipestages.tfcompat import NodeDef, nest, tf
@@ -32,16 +32,12 @@ class Recording:
     def __init__(self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec], mirror: Mirror) -> None:
         self._mirror = mirror
         self.sections: Dict[str, List[tf.Operation]] = {}
-        self._backward: Dict[tf.Operation, Any] = {}
-
-        def record(*inputs: tf.Tensor) -> None:
-            self.graph, self.inputs = tf.get_default_graph(), list(inputs)
-            with tf.variable_creator_scope(_outside_functions):
-                self.outputs = function(self, *inputs)
-                self.ops = self.graph.get_operations()
-                self._backward = {op: _custom_gradient(op) for op in self.ops if _has_custom_gradient(op)}
-
-        tf.wrap_function(record, list(specs), name="recording")
+        self.graph = function_graph("recording")
+        with self.graph.as_default(), tf.variable_creator_scope(_outside_functions):
+            self.inputs = [tf.placeholder(spec.dtype, spec.shape, "field") for spec in specs]
+            self.outputs = function(self, *self.inputs)
+            self.ops = self.graph.get_operations()
+            self._backward = {op: _custom_gradient(op) for op in self.ops if _has_custom_gradient(op)}
         self._sort_captures()
         self._keep_what_matters()
 
@@ -112,7 +108,7 @@ class Recording:
             return tf.identity_n(inputs)[0].op
 
     def _sort_captures(self) -> None:
-        owners = {id(variable.handle): variable for variable in [*self.graph.variables, *self._mirror.known()]}
+        owners = {id(variable.handle): variable for variable in [*variables_used(self.graph), *self._mirror.known()]}
         pairs = list(zip(self.graph.internal_captures, self.graph.external_captures))
         self.variables = {inner.name: owners[id(outer)] for inner, outer in pairs if id(outer) in owners}
         others = [(inner, outer) for inner, outer in pairs if inner.name not in self.variables]

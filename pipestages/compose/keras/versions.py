@@ -95,7 +95,7 @@ class Keras:
     def loss(self, model: Any, x: Any, y: Any, predicted: Any, weights: Any, training: bool) -> tf.Tensor:
         """The compiled loss. This also updates the metrics."""
         loss = model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
-        model._loss_tracker.update_state(loss, sample_weight=tf.shape(nest.flatten(x)[0])[0])
+        model._loss_tracker.update_state(loss, sample_weight=tf.shape(nest.flatten(predicted)[0])[0])
         model.compute_metrics(x, y, predicted, weights)
         return model.optimizer.scale_loss(loss) if training else loss
 
@@ -296,6 +296,16 @@ def generated_dataset(generator: Callable[[], Any], like: Sequence[tf.Tensor]) -
         return tf.data.Dataset.from_generator(generator, tuple(t.dtype for t in like), tuple(t.shape for t in like))
     signature = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in like)
     return tf.data.Dataset.from_generator(generator, output_signature=signature)
+
+
+def function_graph(name: str) -> tf.Graph:
+    """A graph that can use outside variables. Unlike `tf.function`, it adds no ops and traces nothing twice."""
+    return importlib.import_module("tensorflow.python.framework.func_graph").FuncGraph(name)
+
+
+def variables_used(graph: tf.Graph) -> List[tf.Variable]:
+    """Those that a `function_graph` has read."""
+    return list(graph._watched_variables)
 
 
 def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:

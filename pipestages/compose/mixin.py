@@ -1,0 +1,205 @@
+"""Split points and swapped layers for a model that is one call over nested layers."""
+
+import contextlib
+import functools
+from dataclasses import dataclass, field
+from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Optional, Sequence, Tuple, TypeVar, Union
+
+from pipestages.compose.assignment import Assignment
+from pipestages.compose.layers import Names
+from pipestages.compose.network import Network
+from pipestages.compose.paths import Path, find, find_layer, standing_in
+from pipestages.compose.shares import layer_devices, whole_number
+from pipestages.compose.stretches import START, Call, CallNetwork, SplitPoint
+from pipestages.errors import UserError
+from pipestages.notices import report_once
+
+_Self = TypeVar("_Self", bound="PipelineMixin")
+_Variant = TypeVar("_Variant", bound=type)
+
+_variants: Dict[type, type] = {}
+
+
+@dataclass
+class _Cuts:
+    plain: Any = None
+    devices: Dict[SplitPoint, int] = field(default_factory=dict)
+    swaps: Dict[Path, Callable[..., Any]] = field(default_factory=dict)
+    applied: bool = False
+    swapped_in: bool = False
+
+
+class PipelineMixin:
+    """Cuts a model by the paths of its layers. List it before the model's class.
+
+    Nothing here edits the model: split points and swapped layers are in place only while it is being called.
+    """
+
+    __slots__ = ("_pipeline_cuts",)  # outside __dict__, which is the plain model's
+
+    def set_start_point(self: _Self, path: str, ipu_id: int) -> _Self:
+        """From the first call of the layer at `path`, the model runs on this device. It begins on device 0."""
+        return self.set_start_point_list([(path, ipu_id)])
+
+    def set_start_point_list(self: _Self, points: Iterable[Tuple[str, int]]) -> _Self:
+        """Several start points. All must be set in the order in which the model calls them."""
+        devices: Dict[SplitPoint, int] = {}
+        for entry in points.items() if isinstance(points, Mapping) else points:
+            if not isinstance(entry, (list, tuple)) or len(entry) != 2:
+                raise UserError(f"A start point is a pair of a path and an ipu_id, not {entry!r}.")
+            with _swapped_in(self, _cuts(self).swaps):
+                point = SplitPoint(find_layer(self, entry[0]))
+            if point in devices:
+                raise UserError(f"The start point {point.name!r} is listed twice.")
+            devices[point] = whole_number(f"The ipu_id of {point.name!r}", entry[1], 0)
+        _cuts(self).devices.update(devices)
+        return self
+
+    def set_layers_per_ipu(
+        self: _Self, blocks: Names, layers_per_ipu: Sequence[int], ipus_per_replica: Optional[int] = None
+    ) -> _Self:
+        """Share out the layers of the list, or lists, at `blocks`, in place of all start points; print the table.
+
+        What runs before them goes to the first device, and what runs after them to the last.
+        """
+        with _swapped_in(self, _cuts(self).swaps):
+            paths = [path for text in ([blocks] if isinstance(blocks, str) else blocks) for path in _members(self, text)]
+        if not paths or len(set(paths)) < len(paths):
+            raise UserError(f"blocks must name lists of layers, each once, and not all empty: {blocks!r}.")
+        points = [*map(SplitPoint, paths), SplitPoint(paths[-1], after=True)]
+        _cuts(self).devices = dict(zip(points, layer_devices(layers_per_ipu, len(paths), ipus_per_replica)[1:]))
+        print(_assignment(_cuts(self)))
+        return self
+
+    def swap_layer(self: _Self, path: str, layer: Callable[..., Any]) -> _Self:
+        """While the model is parallelized, it calls `layer` instead. That must use the weights of the one at `path`."""
+        if not callable(layer):
+            raise UserError(f"{path!r} can only be swapped for something to call, not {type(layer).__name__}.")
+        with _swapped_in(self, _cuts(self).swaps):
+            found = find_layer(self, path)
+        _cuts(self).swaps[found] = layer
+        return self
+
+    def parallelize(self: _Self) -> _Self:
+        """Put the start points and swaps in force. A variant extends this method to set its own."""
+        _cuts(self).applied = True
+        return self
+
+    def deparallelize(self) -> Any:
+        """Lift the cuts and the swaps, and return the plain model, which has the same weights."""
+        cuts = _cuts(self)
+        cuts.applied = False
+        if cuts.plain is not None:
+            return cuts.plain
+        plain_class = next((model for model, variant in _variants.items() if variant is type(self)), None)
+        return self if plain_class is None else _view(self, plain_class)
+
+    def pipeline_assignment(self) -> Assignment:
+        """The stretches from each start point to the next, by stage. Neighbours on one device share a stage."""
+        cuts = _applied_cuts(self)
+        if not cuts.devices:
+            report_once(f"{type(self).__name__} has no start points, so all of it is one stage.")
+        return _assignment(cuts)
+
+    def pipeline_network(
+        self,
+        outputs: Union[Names, Mapping[str, str]],
+        head: Optional[Callable[..., Any]] = None,
+        inputs: Names = (),
+        fields: Names = (),
+        *,
+        reads: Names = "x",
+        writes: Optional[Names] = "x",
+        **keywords: Any,
+    ) -> Network:
+        """The model's call as a `Network`, whose arguments the first four are.
+
+        The call gets the values named in `reads`, and `keywords`, such as `training=True`. `writes` names its result,
+        or each member of it; with None it returns a dict.
+        """
+        cuts = _applied_cuts(self)
+        prepared = functools.partial(_swapped_in, self, dict(cuts.swaps))
+        call = Call(self, prepared, functools.partial(self, **keywords), list(cuts.devices), reads, writes)
+        return CallNetwork(call, outputs, head, inputs, fields)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        with _swapped_in(self, _cuts(self).swaps if _cuts(self).applied else {}):
+            return super().__call__(*arguments, **keywords)  # type: ignore[misc]
+
+
+def register(model_class: type) -> Callable[[_Variant], _Variant]:
+    """A class decorator that names the pipelined variant of `model_class`."""
+    if not isinstance(model_class, type) or issubclass(model_class, PipelineMixin):
+        raise UserError(f"register takes the plain model's class, as in @register(MyModel), not {model_class!r}.")
+
+    def decorate(variant: _Variant) -> _Variant:
+        if not (isinstance(variant, type) and issubclass(variant, PipelineMixin) and issubclass(variant, model_class)):
+            raise UserError(f"The variant must be a class with the bases (PipelineMixin, {model_class.__name__}).")
+        known = _variants.get(model_class, variant)
+        if known.__qualname__ != variant.__qualname__:  # a notebook may define the same class again
+            raise UserError(f"{model_class.__name__} already has the pipelined variant {known.__name__}.")
+        _variants[model_class] = variant
+        return variant
+
+    return decorate
+
+
+def pipelined(model: Any) -> Any:
+    """`model` as its registered variant, or else with a bare `PipelineMixin`. The two share all their attributes."""
+    if isinstance(model, PipelineMixin):
+        return model
+    if not callable(model) or isinstance(model, (type, type(pipelined))) or not hasattr(model, "__dict__"):
+        raise UserError(f"pipelined takes a model: an object that holds its layers and can be called, not {model!r}.")
+    own = type(model)
+    variant = next((_variants[base] for base in own.__mro__ if base in _variants), PipelineMixin)
+    if not issubclass(variant, own):
+        variant = type(f"Pipelined{own.__name__}", (variant, own), {})
+    view = _view(model, variant)
+    _cuts(view).plain = model
+    return view
+
+
+def _view(model: Any, kind: type) -> Any:
+    """A copy would not do: weights that a model makes at its first call would reach only one of the two."""
+    view: Any = object.__new__(kind)
+    object.__setattr__(view, "__dict__", vars(model))
+    return view
+
+
+def _cuts(model: Any) -> _Cuts:
+    if not hasattr(model, "_pipeline_cuts"):
+        object.__setattr__(model, "_pipeline_cuts", _Cuts())
+    return model._pipeline_cuts
+
+
+def _applied_cuts(model: PipelineMixin) -> _Cuts:
+    if not _cuts(model).applied:
+        raise UserError(
+            f"{type(model).__name__} is not parallelized. Call parallelize() first; "
+            "a variant's own must call super().parallelize()."
+        )
+    return _cuts(model)
+
+
+def _assignment(cuts: _Cuts) -> Assignment:
+    return Assignment.by_device([(START, 0), *((point.name, device) for point, device in cuts.devices.items())])
+
+
+def _members(model: PipelineMixin, text: str) -> Sequence[Path]:
+    _, found = find(model, text)
+    if not isinstance(found, (list, tuple)):
+        raise UserError(f"{text!r} is a {type(found).__name__}, but layers_per_ipu shares out a list of layers.")
+    return [find_layer(model, f"{text}[{index}]") for index in range(len(found))]
+
+
+@contextlib.contextmanager
+def _swapped_in(model: PipelineMixin, swaps: Mapping[Path, Any]) -> Iterator[None]:
+    """An inner scope does nothing, or it would cover the split points that were put on the swapped layers."""
+    cuts = _cuts(model)
+    with contextlib.ExitStack() as scopes:
+        if not cuts.swapped_in:
+            cuts.swapped_in = True
+            scopes.callback(setattr, cuts, "swapped_in", False)
+            for path, layer in swaps.items():
+                scopes.enter_context(standing_in(model, path, lambda _: layer))  # noqa: B023  (called at once)
+        yield
