@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
+from pipestages import values
 from pipestages.errors import UserError, suggest
 from pipestages.files import PathLike, read_text
 from pipestages.notices import report_once
-from pipestages.run import values
 
 
 @dataclass(frozen=True)
