@@ -1,0 +1,79 @@
+"""Makes the declared symbols importable, under every spelling of their modules."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+import types
+from typing import Any, Dict, Iterator, Mapping, Sequence
+
+from ipu_compat.patches import Patches
+from ipu_compat.symbols import Symbol
+from pipestages.backends import STAND_IN
+from pipestages.errors import suggest
+
+
+class _Module(types.ModuleType):
+    """A package with no files. Every module is one, so that the finder hears of any name below it."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, "A stand-in from ipu_compat.")
+        self.__path__ = []
+        self.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        setattr(self, STAND_IN, True)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(_not_supported(self, name))
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    """All known modules are in `sys.modules`, so whatever is asked for below one of them is unknown.
+
+    `from module import name` comes here too, after it has swallowed the module's own AttributeError.
+    """
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> None:
+        parent, _, name = fullname.rpartition(".")
+        module = sys.modules.get(parent)
+        if isinstance(module, _Module):
+            raise ImportError(_not_supported(module, name), name=fullname)
+
+
+def _not_supported(module: _Module, name: str) -> str:
+    known = [entry for entry in vars(module) if not entry.startswith("__")]
+    return (
+        f"{module.__name__}.{name} is not supported by ipu_compat.{suggest(name, known)} "
+        "The names that are stand in docs/migration.md."
+    )
+
+
+def publish(symbols: Sequence[Symbol], aliases: Mapping[str, str], patches: Patches) -> None:
+    """Put a module into `sys.modules` for each path that has none, and hang it on its parent."""
+    modules: Dict[str, _Module] = {}
+    for path in sorted({parent for symbol in symbols for home in symbol.modules for parent in _lineage(home)}):
+        if path.rpartition(".")[0] in modules or not _exists(path):
+            modules[path] = _Module(path)
+    for symbol in symbols:
+        for path in filter(modules.__contains__, symbol.modules):
+            setattr(modules[path], symbol.name, symbol.value)
+    for alias, home in aliases.items():
+        below = {path: module for path, module in modules.items() if home in _lineage(path)}
+        modules.update((alias + path[len(home) :], module) for path, module in below.items())
+    for path, module in sorted(modules.items()):
+        parent, _, name = path.rpartition(".")
+        patches.set_item(sys.modules, path, module)
+        if parent:
+            patches.set(importlib.import_module(parent), name, module)
+    finder = _Finder()
+    sys.meta_path.insert(0, finder)
+    patches.on_undo(lambda: sys.meta_path.remove(finder))
+
+
+def _lineage(path: str) -> Iterator[str]:
+    parts = path.split(".")
+    return (".".join(parts[: length + 1]) for length in range(len(parts)))
+
+
+def _exists(path: str) -> bool:
+    return path in sys.modules or importlib.util.find_spec(path) is not None

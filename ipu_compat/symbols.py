@@ -1,0 +1,100 @@
+"""The one list of the vendor's names. The importer builds its modules from it, and docs/migration.md its table.
+
+    nn_ops = Namespace("ipu.ops.nn_ops")
+
+    @nn_ops.computed("x * sigmoid(x).")
+    def swish(x, name=None): ...
+
+A module's name is its import path, with `ipu` short for `tensorflow.python.ipu`.
+"""
+
+import enum
+import importlib
+import pkgutil
+from typing import Any, Callable, Dict, List, NamedTuple, NoReturn, Sequence, Tuple, TypeVar
+
+from pipestages.backends import VENDOR_PACKAGE
+
+_Value = TypeVar("_Value")
+
+
+class Support(enum.Enum):
+    COMPUTED = "computed"  # the vendor's maths
+    RECORDED = "recorded"  # accepted, with no numerical effect
+    REFUSED = "refused"  # imports, and raises NotSupported when it is used
+
+
+class NotSupported(NotImplementedError):
+    """Something of Graphcore's that has no meaning, or no stand-in, on stock TensorFlow."""
+
+
+class Symbol(NamedTuple):
+    """`modules` are the import paths that hold it, its home first."""
+
+    modules: Tuple[str, ...]
+    name: str
+    support: Support
+    value: Any
+    note: str
+
+
+_symbols: List[Symbol] = []
+_aliases: Dict[str, str] = {}
+
+
+class Namespace:
+    """One of the vendor's modules.
+
+    Args:
+        module: its name. One directly under `ipu.ops` or `ipu.optimizers` is found under `ipu` too.
+        exported_by: other modules that hold each of its symbols as well.
+        aliases: other names of the whole module, with all that is below it.
+    """
+
+    def __init__(self, module: str, exported_by: Sequence[str] = (), aliases: Sequence[str] = ()) -> None:
+        self._modules = tuple(map(_import_path, [module, *exported_by]))
+        parent, _, last = module.rpartition(".")
+        short = [f"ipu.{last}"] if parent in ("ipu.ops", "ipu.optimizers") else []
+        _aliases.update((_import_path(alias), self._modules[0]) for alias in [*short, *aliases])
+
+    def add(self, name: str, support: Support, value: Any, note: str = "") -> None:
+        """`note` is a sentence of Markdown for the table: what differs from the vendor's, or what to use instead."""
+        _symbols.append(Symbol(self._modules, name, support, value, note))
+
+    def computed(self, note: str = "") -> Callable[[_Value], _Value]:
+        """Declare a function or a class under its own name."""
+        return self._declaring(Support.COMPUTED, note)
+
+    def recorded(self, note: str = "") -> Callable[[_Value], _Value]:
+        return self._declaring(Support.RECORDED, note)
+
+    def refused(self, name: str, reason: str, base: type = object) -> None:
+        """Declare a function, or under a capitalised name a real class, that raises NotSupported when it is called."""
+
+        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+            raise NotSupported(f"{self._modules[0]}.{name} is not supported on stock TensorFlow. {reason}")
+
+        refuse.__name__ = name
+        self.add(
+            name, Support.REFUSED, type(name, (base,), {"__init__": refuse}) if name[0].isupper() else refuse, reason
+        )
+
+    def _declaring(self, support: Support, note: str) -> Callable[[_Value], _Value]:
+        def declare(value: Any) -> Any:
+            self.add(value.__name__, support, value, note)
+            return value
+
+        return declare
+
+
+def declared() -> Tuple[List[Symbol], Dict[str, str]]:
+    """Every symbol, and for each other name of a module the one that it stands for."""
+    package = importlib.import_module("ipu_compat.vendor")
+    for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        importlib.import_module(module.name)
+    return list(_symbols), dict(_aliases)
+
+
+def _import_path(module: str) -> str:
+    first, dot, rest = module.partition(".")
+    return VENDOR_PACKAGE + dot + rest if first == "ipu" else module
