@@ -1,6 +1,7 @@
 """Every difference between TensorFlow versions, and every use of TensorFlow's private names."""
 
 import contextlib
+import importlib
 import sys
 from typing import Any, Callable, ContextManager, Dict, Iterator, Optional, Sequence
 
@@ -117,3 +118,28 @@ def is_tensor(value: object) -> bool:
 
 def set_error_message(error: tf.errors.OpError, message: str) -> None:
     error._message = message
+
+
+def function_graph(name: str) -> tf.Graph:
+    """A graph that can use outside variables. Unlike `tf.function`, it adds no ops and traces nothing twice."""
+    return importlib.import_module("tensorflow.python.framework.func_graph").FuncGraph(name)
+
+
+def variables_used(graph: tf.Graph) -> Sequence[tf.Variable]:
+    """Those that a `function_graph` has read."""
+    return list(graph._watched_variables)
+
+
+def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
+    """Tell TensorFlow what a variable's handle or a tensor list holds. The gradients of loops need that."""
+    home = "custom_gradient" if IS_TF1 else "handle_data_util"
+    importlib.import_module("tensorflow.python.ops." + home).copy_handle_data(source, target)
+
+
+def gradient_function(op: tf.Operation) -> Callable[..., Any]:
+    return importlib.import_module("tensorflow.python.framework.ops").get_gradient_function(op)
+
+
+def keras_call_context() -> Any:
+    """Where the Keras of TensorFlow 1.15 keeps the `training` flag of the call in progress."""
+    return importlib.import_module("tensorflow.python.keras.engine.base_layer_utils").call_context()
