@@ -1,0 +1,54 @@
+"""This process's TensorFlow server."""
+
+import os
+from typing import Any, List, Optional
+
+from pipestages.cluster.confinement import confine, is_loopback, require_confinement
+from pipestages.errors import UserError
+from pipestages.notices import report_once
+from pipestages.tfcompat import tf
+
+_servers: List[Any] = []  # TensorFlow cannot stop one, so each lives as long as the process
+
+
+def start_server(
+    cluster: Any, job: str, index: int, config: Optional[tf.ConfigProto] = None, trusted_network: bool = False
+) -> Any:
+    """Starts one task of `cluster`, a `ClusterSpec` or its dict. If all are on loopback, no other machine gets in."""
+    spec = tf.train.ClusterSpec(cluster)
+    hosts = {address.rpartition(":")[0] for name in spec.jobs for address in spec.job_tasks(name)}
+    port = int(spec.task_address(job, index).rpartition(":")[2])
+    confined = not trusted_network and all(map(is_loopback, hosts))
+    if confined:
+        require_confinement()
+    elif not trusted_network:
+        report_once(f"Anyone who can reach port {port} can run code as you. Keep the cluster on a trusted network.")
+    _bypass_proxies(sorted(hosts))
+    try:
+        server = tf.distribute.Server(spec, job, index, "grpc", config or server_config(), start=False)
+    except tf.errors.UnknownError:
+        raise UserError(f"Cannot listen on port {port}. Is another program, or an earlier run, using it?") from None
+    _servers.append(server)
+    if confined:
+        confine(port)
+    server.start()
+    return server
+
+
+def server_config() -> tf.ConfigProto:
+    """A server's thread pools are fixed when it starts, whatever its sessions ask for."""
+    return tf.ConfigProto(intra_op_parallelism_threads=cores(), inter_op_parallelism_threads=max(cores(), 2))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _bypass_proxies(hosts: List[str]) -> None:
+    """gRPC would send the workers' traffic to a web proxy, even that for loopback."""
+    if any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        before = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        hosts = ["localhost", *(host.strip("[]") for host in hosts)]
+        os.environ["no_proxy"] = ",".join(filter(None, [before, *hosts]))
+        if "no_grpc_proxy" in os.environ:
+            os.environ["no_grpc_proxy"] += "," + ",".join(hosts)
