@@ -7,6 +7,8 @@ walks the slots once and runs those that its row switches on, so any order of ac
                                               rows     x  .    1
                                                        x  x    3
                                                        .  x    1
+
+The graph holds each repeating block of rows once, so its size does not depend on the count.
 """
 
 import functools
@@ -15,7 +17,9 @@ from typing import Dict, List, Sequence, Tuple, Union
 import numpy as np
 
 from pipestages.engine.placement import Placement
+from pipestages.engine.repetition import compress, expand
 from pipestages.engine.segments import Key, Program
+from pipestages.notices import report_once
 from pipestages.schedule import Action, Kind, PipelineSchedule, Schedule, ScheduleError, build_schedule, validate
 from pipestages.spec import PipelineSpec
 from pipestages.tfcompat import tf
@@ -33,9 +37,18 @@ def action_kinds(spec: PipelineSpec, count: Union[int, tf.Tensor], trains: bool)
         if found != wanted:
             text = "{} micro-batches, stages on devices {}, and training={}"
             raise ScheduleError(f"The schedule is for {text.format(*found)}; the pipeline has {text.format(*wanted)}.")
-        if any(action.kind is Kind.W for action in schedule.actions()):
-            return (Kind.F, Kind.B, Kind.W)
+    else:
+        _report_unshared_devices(schedule, spec.flat_device_mapping)
+        schedule = build_schedule(schedule, spec.flat_device_mapping, 1, trains)
+    if any(action.kind is Kind.W for action in schedule.actions()):
+        return (Kind.F, Kind.B, Kind.W)
     return (Kind.F, Kind.BW) if trains else (Kind.F,)
+
+
+def _report_unshared_devices(schedule: PipelineSchedule, mapping: Sequence[int]) -> None:
+    example = {PipelineSchedule.Looped: [0, 1, 0, 1], PipelineSchedule.ZeroBubbleV: [0, 1, 1, 0]}.get(schedule)
+    if example and len(set(mapping)) == len(mapping):
+        report_once(f"{schedule.name} gains only if devices hold several stages, as with device_mapping={example}.")
 
 
 class Tables:
@@ -64,22 +77,19 @@ class Tables:
                 lambda n: encode(int(n)), [count], [tf.bool, tf.int32] * len(self.slots), stateful=False
             )
         rows = {}
-        for (device, slots), distinct, ends in zip(self.slots.items(), arrays[0::2], arrays[1::2]):
-            distinct, ends = tf.reshape(distinct, [-1, len(slots)]), tf.reshape(ends, [-1])
-            rows[device] = tf.gather(distinct, tf.searchsorted(ends, tf.range(ends[-1]), side="right"))
+        for (device, slots), kept, blocks in zip(self.slots.items(), arrays[0::2], arrays[1::2]):
+            rows[device] = expand(tf.reshape(kept, [-1, len(slots)]), blocks)
         return rows
 
     def _encode(self, count: int) -> List[np.ndarray]:
-        """Each device's rows, with runs of equal ones as one, and where each run ends: the size is then constant."""
         schedule = self._schedule
         if not isinstance(schedule, Schedule):
             count *= self._placement.fold // self.turns
             schedule = build_schedule(schedule, self._placement.stage_devices, count, self.trains)
-        arrays = []
+        longest_period = 2 * len(self._placement.stage_devices) * self.turns  # that of Looped
+        arrays: List[np.ndarray] = []
         for device, slots in self.slots.items():
-            rows = pack_rows(schedule.devices[device], slots, self.turns)
-            ends = np.flatnonzero(np.append((rows[1:] != rows[:-1]).any(axis=1), True))
-            arrays += [rows[ends], (ends + 1).astype(np.int32)]
+            arrays += compress(pack_rows(schedule.devices[device], slots, self.turns), longest_period)
         return arrays
 
 

@@ -1,7 +1,8 @@
 """Plays a schedule against given costs: how long it takes, and what it has to keep."""
 
+import itertools
 from dataclasses import dataclass
-from typing import Dict, List, Sequence, Tuple, Union
+from typing import Dict, Iterable, Sequence, Tuple, Union
 
 from pipestages.schedule.actions import Action, Kind, Schedule
 from pipestages.schedule.validator import execution_order, needs
@@ -29,12 +30,14 @@ class Simulation:
         step_time: when the last one ends.
         bubble: the step time less the working time of the busiest device.
         stash: for each stage, the most micro-batches that are between their F and their W at once.
+        device_stash: for each device, the most that its stages hold together.
     """
 
     spans: Dict[Action, Tuple[float, float]]
     step_time: float
     bubble: float
     stash: Tuple[int, ...]
+    device_stash: Tuple[int, ...]
 
 
 def simulate(schedule: Schedule, costs: Union[Costs, Sequence[Costs], None] = None) -> Simulation:
@@ -57,14 +60,10 @@ def simulate(schedule: Schedule, costs: Union[Costs, Sequence[Costs], None] = No
         busy[device] += cost
         spans[action] = (start, free[device])
         ended.update((part, free[device]) for part in action.parts())
-    return Simulation(spans, max(free), max(free) - max(busy), _stash(schedule))
+    own = [[a for a in schedule.devices[devices[stage]] if a.stage == stage] for stage in range(len(devices))]
+    stashes = [tuple(_peak(actions) * schedule.trains for actions in lists) for lists in (own, schedule.devices)]
+    return Simulation(spans, max(free), max(free) - max(busy), *stashes)
 
 
-def _stash(schedule: Schedule) -> Tuple[int, ...]:
-    held: List[int] = [0] * len(schedule.stage_devices)
-    peak = list(held)
-    if schedule.trains:
-        for action in schedule.actions():
-            held[action.stage] += {Kind.F: 1, Kind.B: 0}.get(action.kind, -1)
-            peak[action.stage] = max(peak[action.stage], held[action.stage])
-    return tuple(peak)
+def _peak(actions: Iterable[Action]) -> int:
+    return max(itertools.accumulate({Kind.F: 1, Kind.B: 0}.get(action.kind, -1) for action in actions), default=0)

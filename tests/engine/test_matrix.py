@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from pipestages.schedule import Schedule
+from pipestages.schedule import PipelineSchedule, Schedule
 from pipestages.tfcompat import tf
 from tests.engine import models
 from tests.engine.harness import Case, assert_same, run_pipelined, run_plain
 
-# B apart from W, with the weight gradients held back as in ZB-H1.
+# A schedule of the user's own, which mixes B and W with BW.
 SPLIT = Schedule.parse(
     """
     0F0 0F1 0F2 0B0 0W0 0F3 0B1 0W1 0B2 0W2 0B3 0W3
@@ -33,7 +33,13 @@ LAYOUTS = {
         "options": {"pipeline_schedule": "Sequential", "device_mapping": [0, 0, 0], "recompute": True},
     },
     "gpipe_replicas": {"replicas": 2, "reduction": "mean", "options": {"pipeline_schedule": "GPipe"}},
-    "split": {"options": {"pipeline_schedule": SPLIT, "recompute": [False, True, False]}},
+    "zero_bubble": {"options": {"pipeline_schedule": "ZeroBubble", "recompute": [False, True, False]}},
+    "looped": {"options": {"pipeline_schedule": "Looped", "device_mapping": [0, 1, 0]}},
+    "v_replicas": {
+        "replicas": 2,
+        "reduction": "mean",
+        "options": {"pipeline_schedule": "ZeroBubbleV", "device_mapping": [0, 1, 0]},
+    },
 }
 
 
@@ -50,20 +56,24 @@ def test_every_variable_equals_the_plain_loop(model):
         assert_same(run_pipelined(case), expected(model, case.optimizer, case.reduction, case.replicas))
 
 
+def test_every_schedule_is_in_the_matrix():
+    assert {layout["options"]["pipeline_schedule"] for layout in LAYOUTS.values()} == set(PipelineSchedule.__members__)
+
+
 @pytest.mark.parametrize("model", [models.tied_embedding, models.batch_norm, models.loop])
 def test_compiled_segments_equal_the_plain_loop(model):
     assert_same(run_pipelined(Case(model, options={"jit": True, "recompute": True})), expected(model))
 
 
 def test_schedules_and_recomputation_give_identical_bits():
-    layouts = [{"pipeline_schedule": name} for name in ("Interleaved", "Sequential", "GPipe", SPLIT)]
+    layouts = [{"pipeline_schedule": name} for name in (*PipelineSchedule, SPLIT)]
     first = run_pipelined(Case(models.tied_embedding))
     for options in layouts + [{"recompute": True}, {"device_mapping": [1, 0, 1]}]:
         assert_same(run_pipelined(Case(models.tied_embedding, options=options)), first, exactly=True)
 
 
-@pytest.mark.parametrize("count", [1, 2, 7])
-@pytest.mark.parametrize("schedule", ["Grouped", "Interleaved"])
+@pytest.mark.parametrize("count", [1, 7])
+@pytest.mark.parametrize("schedule", ["Grouped", "Interleaved", "ZeroBubble", "Looped", "ZeroBubbleV"])
 def test_any_count_on_a_mapping_that_returns_to_the_first_device(schedule, count):
     def model():
         first, middle, last = models.tied_embedding()

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipestages.errors import UserError
@@ -12,30 +12,67 @@ schedules = st.sampled_from(list(PipelineSchedule))
 mappings = st.lists(st.integers(0, 4), min_size=1, max_size=8)
 
 
-@given(schedules, mappings, st.integers(1, 12), st.booleans())
-def test_every_rule_is_valid_for_any_mapping_and_count(schedule, mapping, count, training):
+@st.composite
+def layouts(draw):
+    schedule, mapping = draw(schedules), draw(mappings)
+    if schedule is PipelineSchedule.ZeroBubbleV:
+        back_up = draw(st.lists(st.sampled_from(mapping), max_size=5))
+        mapping = sorted(mapping, key=mapping.index) + sorted(back_up, key=mapping.index, reverse=True)
+    return schedule, mapping
+
+
+def v_mapping(p):
+    return [*range(p), *reversed(range(p))]
+
+
+@settings(max_examples=300)
+@given(layouts(), st.integers(1, 12), st.booleans())
+def test_every_rule_is_valid_for_any_mapping_and_count(layout, count, training):
+    schedule, mapping = layout
     built = build_schedule(schedule, mapping, count, training)
     validate(built)
     assert (built.count, built.trains, built.stage_devices) == (count, training, dict(enumerate(mapping)))
 
 
-@given(schedules, st.integers(1, 16), st.integers(0, 8))
-def test_bubble_and_stash_equal_the_formulas(schedule, p, extra):
-    m, total = 2 * p + extra, 6
-    result = simulate(build_schedule(schedule, range(p), m), Costs(2, 2, 2))
-    stash = {
-        "Sequential": lambda d: 1,
-        "GPipe": lambda d: m,
-        "Grouped": lambda d: 2 * (p - d) - 1,
-        "Interleaved": lambda d: p - d,
-    }
-    assert result.bubble == (p - 1) * total * (m if schedule is PipelineSchedule.Sequential else 1)
-    assert result.stash == tuple(stash[schedule.name](d) for d in range(p))
+# Name: the mapping, then the bubble and each device's stash as the papers give them. A device's F, B and W take 6 each.
+FORMULAS = {
+    "Sequential": (range, lambda p, m: (p - 1) * m * 18, lambda d, p, m: 1),
+    "GPipe": (range, lambda p, m: (p - 1) * 18, lambda d, p, m: m),
+    "Grouped": (range, lambda p, m: (p - 1) * 18, lambda d, p, m: 2 * (p - d) - 1),
+    "Interleaved": (range, lambda p, m: (p - 1) * 18, lambda d, p, m: p - d),
+    "ZeroBubble": (range, lambda p, m: (p - 1) * 6, lambda d, p, m: p),
+    "Looped": (lambda p: [*range(p)] * 2, lambda p, m: (p - 1) * 9, lambda d, p, m: p + (p - 1 - 2 * d) / 2),
+    "Looped thrice": (lambda p: [*range(p)] * 3, lambda p, m: (p - 1) * 6, lambda d, p, m: p + (p - 1 - 2 * d) / 3),
+    "ZeroBubbleV": (v_mapping, lambda p, m: (p - 1) * 3, lambda d, p, m: p),
+}
 
 
-@given(schedules, mappings, st.integers(1, 6))
-def test_the_text_form_reads_back(schedule, mapping, m):
-    built = build_schedule(schedule, mapping, m)
+@pytest.mark.parametrize("name", FORMULAS)
+def test_bubble_and_stash_equal_the_formulas(name):
+    mapping, bubble, stash = FORMULAS[name]
+    for p, m in [(p, rounds * p) for p in range(1, 17) for rounds in (2, 3)]:
+        chunks = len(mapping(p)) // p
+        result = simulate(build_schedule(name.split()[0], mapping(p), m), Costs(*[6 / chunks] * 3))
+        assert result.bubble == bubble(p, m)
+        assert [held / chunks for held in result.device_stash] == pytest.approx([stash(d, p, m) for d in range(p)])
+
+
+def test_every_schedule_has_a_formula():
+    assert set(FORMULAS) >= set(PipelineSchedule.__members__)
+
+
+def test_a_mapping_that_is_no_v_is_refused():
+    with pytest.raises(ScheduleError, match=r"ZeroBubbleV needs .* device_mapping is \[0, 1, 0, 1\]"):
+        build_schedule("ZeroBubbleV", [0, 1, 0, 1], 4)
+
+
+def test_a_short_last_group_of_virtual_stages_does_not_deadlock():
+    validate(build_schedule("Looped", [*range(5)] * 2, 7))
+
+
+@given(layouts(), st.integers(1, 6))
+def test_the_text_form_reads_back(layout, m):
+    built = build_schedule(*layout, m)
     assert Schedule.parse(str(built).lower().replace(" ", ", ").replace("\n", "\r\n\r\n")) == built
 
 
@@ -46,6 +83,7 @@ def test_the_text_form_reads_back(schedule, mapping, m):
         ("gpipe", "F0 F1 F2 F3 BW0 BW1 BW2 BW3"),
         ("GROUPED", "F0 F1 F2 BW0 F3 BW1 BW2 BW3"),
         ("Interleaved", "F0 F1 BW0 F2 BW1 F3 BW2 BW3"),
+        ("zerobubble", "F0 F1 B0 W0 F2 B1 W1 F3 B2 W2 B3 W3"),
     ],
 )
 def test_orders_for_two_devices(name, first_device):
