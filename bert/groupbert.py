@@ -1,21 +1,24 @@
 """GroupBERT's encoder layer (Chelombiev et al., arXiv 2106.05822)."""
 
+from typing import Optional
+
 from bert.encoder import attention, intermediate
-from bert.ops import Ops, shape_of, swish
+from bert.ops import Ops, rows_at, shape_of, swish
 from pipestages.tfcompat import tf
 
 
-def groupbert_layer(ops: Ops, x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """Four residual blocks, each with its norm in front. `mask` is [batch, length]: 1 for tokens, 0 for padding."""
+def groupbert_layer(ops: Ops, x: tf.Tensor, mask: tf.Tensor, places: Optional[tf.Tensor] = None) -> tf.Tensor:
+    """Four residual blocks, each with its norm in front. The arguments are those of `bert_layer`."""
     blocks = {
         "convolution": lambda y: _convolution(ops, y, mask),
         "feed_forward_1": lambda y: _feed_forward(ops, y),
-        "attention": lambda y: attention(ops, y, mask),
+        "attention": lambda y: attention(ops, y, mask, places),
         "feed_forward_2": lambda y: _feed_forward(ops, y),
     }
     for name, block in blocks.items():
         with tf.variable_scope(name):
-            x += ops.dropout(block(ops.layer_norm(x, "prenorm/LayerNorm")))
+            change = ops.dropout(block(ops.layer_norm(x, "prenorm/LayerNorm")))
+            x = rows_at(x, mask, places if name == "attention" else None) + change
     return x
 
 

@@ -10,7 +10,7 @@ import pipestages as ps
 from bert import layout
 from bert.encoder import bert_layer
 from bert.groupbert import groupbert_layer
-from bert.keys import PRETRAINING
+from bert.keys import GLUE, PRETRAINING, SQUAD
 from bert.ops import Ops, shape_of
 from bert.settings import label_count
 from pipestages.compose import Layer
@@ -39,7 +39,12 @@ class Layers:
             "glu": [self._label_logits],
             "glu_reg": [self._label_logits],
         }
-        functions["hid"].append(self._masked_encoder if self._config["task"] == PRETRAINING else self._last_encoder)
+        last: Dict[str, Callable[..., Values]] = {
+            PRETRAINING: self._masked_encoder,
+            SQUAD: self._token_encoder,
+            GLUE: self._summary_encoder,
+        }
+        functions["hid"].append(last[self._config["task"]])
         stages = self._config["pipeline_stages"]
         pairs = zip(layout.tokens_of(layout.layer_names(stages)), layout.tokens_of(stages))
         return [Layer(name, functions[token].pop(0)) for name, token in pairs]
@@ -75,28 +80,38 @@ class Layers:
         return {"hidden": self._ops.dropout(self._ops.layer_norm(summed, "bert/embeddings/LayerNorm"))}
 
     def _encoder(self, hidden: tf.Tensor, mask: tf.Tensor, *, index: int) -> Values:
-        with tf.variable_scope(f"bert/encoder/layer_{index}"):
-            hidden = (groupbert_layer if self._config["groupbert"] else bert_layer)(self._ops, hidden, mask)
-        return {"hidden": ps.recomputation_checkpoint(hidden) if self._ops.is_training else hidden}
+        return {"hidden": self._encoded(hidden, mask, index)}
 
-    def _last_encoder(self, hidden: tf.Tensor, mask: tf.Tensor) -> Values:
-        """Also picks out [CLS], so that a head on another stage is sent one row per example."""
-        hidden = self._encoder(hidden, mask, index=self._config["num_hidden_layers"] - 1)["hidden"]
-        if self._config["groupbert"]:
-            hidden = self._ops.layer_norm(hidden, "bert/encoder/LayerNorm")
-        slot = self._config["max_predictions_per_seq"] if self._config["static_mask"] else 0
-        return {"hidden": hidden, "summary": tf.gather(hidden, _first_rows(mask) + slot)}
+    def _token_encoder(self, hidden: tf.Tensor, mask: tf.Tensor) -> Values:
+        return {"hidden": self._final_states(hidden, mask)}
+
+    def _summary_encoder(self, hidden: tf.Tensor, mask: tf.Tensor) -> Values:
+        return {"summary": self._final_states(hidden, mask, self._summary_places(mask))}
 
     def _masked_encoder(self, hidden: tf.Tensor, mask: tf.Tensor, masked_lm_positions: tf.Tensor) -> Values:
-        """Also picks out the masked tokens: they alone get logits over the vocabulary."""
-        ops = self._ops
-        values = self._last_encoder(hidden, mask)
-        rows = _first_rows(mask)[:, None] + tf.cast(masked_lm_positions, tf.int32)
-        masked = tf.gather(values["hidden"], tf.reshape(rows, [-1]))
+        ops, width = self._ops, self._config["hidden_size"]
+        places = tf.concat([self._summary_places(mask), tf.cast(masked_lm_positions, tf.int32)], axis=1)
+        states = tf.reshape(self._final_states(hidden, mask, places), shape_of(places) + [width])
+        summary, masked = (tf.reshape(part, [-1, width]) for part in tf.split(states, [1, -1], axis=1))
         if ops.config.use_cls_layer:
             masked = ops.dense(masked, ops.config.hidden_size, "cls/predictions/transform/dense")
             masked = ops.layer_norm(ops.activate(masked, ops.config.hidden_act), "cls/predictions/transform/LayerNorm")
-        return {**values, "masked": masked}
+        return {"summary": summary, "masked": masked}
+
+    def _final_states(self, hidden: tf.Tensor, mask: tf.Tensor, places: Optional[tf.Tensor] = None) -> tf.Tensor:
+        """The last encoder layer. A head that reads only the tokens at `places` spares it most of its work."""
+        hidden = self._encoded(hidden, mask, self._config["num_hidden_layers"] - 1, places)
+        return self._ops.layer_norm(hidden, "bert/encoder/LayerNorm") if self._config["groupbert"] else hidden
+
+    def _encoded(self, hidden: tf.Tensor, mask: tf.Tensor, index: int, places: Optional[tf.Tensor] = None) -> tf.Tensor:
+        with tf.variable_scope(f"bert/encoder/layer_{index}"):
+            hidden = (groupbert_layer if self._config["groupbert"] else bert_layer)(self._ops, hidden, mask, places)
+        return ps.recomputation_checkpoint(hidden) if self._ops.is_training else hidden
+
+    def _summary_places(self, mask: tf.Tensor) -> tf.Tensor:
+        """Where [CLS] is."""
+        slot = self._config["max_predictions_per_seq"] if self._config["static_mask"] else 0
+        return tf.fill([shape_of(mask)[0], 1], slot)
 
     def _word_logits(self, masked: tf.Tensor, mlm_logits: Optional[tf.Tensor] = None, *, block: int) -> Values:
         table = self._word_table()
@@ -151,9 +166,3 @@ class Layers:
 
 def _first_columns(matrix: tf.Tensor, count: Any) -> tf.Tensor:
     return matrix[:, :count] if tf.is_tensor(count) or count != matrix.shape.as_list()[1] else matrix
-
-
-def _first_rows(mask: tf.Tensor) -> tf.Tensor:
-    """Where each example starts among the rows of the hidden states."""
-    batch, length = shape_of(mask)
-    return tf.range(batch) * length

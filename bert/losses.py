@@ -2,6 +2,7 @@
 
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
+from bert import formulas
 from bert.keys import GLUE, PRETRAINING, SQUAD
 from bert.ops import shape_of, width_of
 from pipestages.run import Config, Mode
@@ -32,8 +33,10 @@ def _pretraining_rows(
     def weighted_sum(per_token: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.reshape(per_token, shape_of(masked_lm_weights)) * masked_lm_weights, axis=1)
 
+    words = tf.reshape(masked_lm_ids, [-1])
+    word_losses = tf.custom_gradient(lambda logits: formulas.cross_entropy(logits, words))
     return {
-        "mlm_loss_sum": weighted_sum(_cross_entropy(mlm_logits, masked_lm_ids)),
+        "mlm_loss_sum": weighted_sum(word_losses(tf.cast(mlm_logits, tf.float32))),
         "mlm_correct": weighted_sum(_correct(mlm_logits, masked_lm_ids)),
         "mlm_weight": tf.reduce_sum(masked_lm_weights, axis=1),
         "nsp_loss": _cross_entropy(nsp_logits, next_sentence_labels),

@@ -3,10 +3,10 @@
 Activations are matrices with one row per token, [batch * length, width], so that every dense layer is one matmul.
 """
 
-import math
 import zlib
-from typing import Any, List, Optional, Sequence
+from typing import Any, Callable, List, Optional, Sequence
 
+from bert import formulas
 from bert.config import BertConfig
 from pipestages.tfcompat import tf
 
@@ -18,6 +18,14 @@ def shape_of(tensor: tf.Tensor) -> List[Any]:
 
 def width_of(tensor: tf.Tensor) -> int:
     return int(tensor.shape[-1])
+
+
+def rows_at(x: tf.Tensor, mask: tf.Tensor, places: Optional[tf.Tensor]) -> tf.Tensor:
+    """The rows of the tokens at `places`, which is [batch, count]. None stands for every token."""
+    if places is None:
+        return x
+    batch, length = shape_of(mask)
+    return tf.gather(x, tf.reshape(tf.range(batch)[:, None] * length + places, [-1]))
 
 
 class Ops:
@@ -67,8 +75,7 @@ class Ops:
         gamma = tf.cast(self._variable(f"{scope}/gamma", [width_of(x)], tf.ones_initializer()), self.dtype)
         beta = self.zeros(f"{scope}/beta", width_of(x))
         x = tf.cast(x, tf.float32)  # Half precision holds neither the usual epsilon nor a sum of squares.
-        centred = x - _row_mean(x)
-        normal = centred * tf.rsqrt(_row_mean(tf.square(centred)) + self.config.layer_norm_eps)
+        normal = self._apply(lambda rows: formulas.normalise(rows, self.config.layer_norm_eps), x)
         return tf.nn.bias_add(tf.cast(normal, self.dtype) * gamma, beta)
 
     def dropout(self, x: tf.Tensor, rate: Optional[float] = None) -> tf.Tensor:
@@ -79,11 +86,10 @@ class Ops:
     def activate(self, x: tf.Tensor, name: str) -> tf.Tensor:
         if name != "gelu":
             return {"relu": tf.nn.relu, "tanh": tf.tanh, "swish": swish, "linear": tf.identity}[name](x)
-        if not self.config.gelu_approximate:
-            return x * (0.5 + 0.5 * tf.erf(x * math.sqrt(0.5)))
-        # x/2 (1 + tanh(u)) is x sigmoid(2u), which takes fewer passes over the widest tensor of the model.
-        scale = 2 * math.sqrt(2 / math.pi)
-        return x * tf.sigmoid(x * (scale + scale * 0.044715 * tf.square(x)))
+        return self._apply(formulas.approximate_gelu if self.config.gelu_approximate else formulas.gelu, x)
+
+    def _apply(self, formula: Callable[[tf.Tensor], formulas.Result], x: tf.Tensor) -> tf.Tensor:
+        return tf.custom_gradient(formula)(x) if self.is_training else formula(x)[0]
 
     def _variable(self, name: str, shape: Sequence[int], initializer: Any) -> tf.Variable:
         with tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE, auxiliary_name_scope=False):
@@ -96,8 +102,3 @@ class Ops:
 
 def swish(x: tf.Tensor) -> tf.Tensor:
     return x * tf.sigmoid(x)
-
-
-def _row_mean(x: tf.Tensor) -> tf.Tensor:
-    # The gradient of reduce_mean divides a whole broadcast matrix; this one scales a column.
-    return tf.reduce_sum(x, axis=-1, keepdims=True) * (1 / width_of(x))
