@@ -10,6 +10,7 @@ import types
 from typing import TYPE_CHECKING, Any, List
 
 if TYPE_CHECKING:
+    from pipestages.cluster import join_cluster
     from pipestages.collectives import CrossReplicaOptimizer, cross_replica_mean, cross_replica_sum, replica_index
     from pipestages.markers import recomputation_checkpoint
     from pipestages.optim.precision import PrecisionPolicy
@@ -43,6 +44,7 @@ _HOMES = {
     "check_portable": "portability",
     "cross_replica_mean": "collectives",
     "cross_replica_sum": "collectives",
+    "join_cluster": "cluster",
     "pipeline": "pipeline",
     "recomputation_checkpoint": "markers",
     "replica_index": "collectives",

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import sys
+import warnings
 from typing import Any, Callable, ContextManager, Dict, Iterator, Optional, Sequence
 
 import tensorflow
@@ -33,6 +34,46 @@ def control_flow_version(version: int) -> Iterator[None]:
         yield
     finally:
         control_flow_util.ENABLE_CONTROL_FLOW_V2 = before
+
+
+def read_record(path: str, offset: int) -> bytes:
+    """The record that begins at `offset` in a TFRecord file, checked against its CRC."""
+    if not IS_TF1:
+        reader = importlib.import_module("tensorflow.python.lib.io.tf_record").tf_record_random_reader(path)
+        with contextlib.closing(reader):
+            return reader.read(offset)[0]
+    native = importlib.import_module("tensorflow.python.pywrap_tensorflow")
+    with tf.errors.raise_exception_on_not_ok_status() as status:
+        reader = native.PyRecordReader_New(tf.compat.as_bytes(path), offset, b"", status)
+    try:
+        reader.GetNext()
+        return reader.record()
+    finally:
+        reader.Close()
+
+
+@contextlib.contextmanager
+def version_1_behaviour() -> Iterator[None]:
+    """`tf.disable_v2_behavior()` for a while. Its public opposite fails once the default graph has been used."""
+    from tensorflow.python import tf2
+    from tensorflow.python.eager import context
+
+    was_version_2, mode, thread = tf2.enabled(), context.default_execution_mode, context.context()._thread_local_data
+    was_eager, resources, control_flow = thread.is_eager, tf.resource_variables_enabled(), tf.control_flow_v2_enabled()
+    level = tf.logging.get_verbosity()
+    tf.logging.set_verbosity(tf.logging.ERROR)  # it warns of a deprecation that is not the user's doing
+    tf.disable_v2_behavior()
+    tf.logging.set_verbosity(level)
+    try:
+        yield
+    finally:
+        if was_version_2:
+            context.default_execution_mode = context.EAGER_MODE  # so that the next line finds that part done
+            tf.enable_v2_behavior()
+        context.default_execution_mode, thread.is_eager = mode, was_eager
+        control_flow_util.ENABLE_CONTROL_FLOW_V2 = control_flow
+        if was_version_2 and not resources:
+            tf.disable_resource_variables()
 
 
 def op_id(op: tf.Operation) -> int:
@@ -78,6 +119,16 @@ def current_device() -> str:
     scratch._device_function_stack = tf.get_default_graph()._device_function_stack
     with scratch.as_default():
         return tf.no_op().device
+
+
+def set_device(op: tf.Operation, device: str) -> None:
+    op._set_device(device)
+
+
+def dataset_options(dataset: Any) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # in a graph, TensorFlow 2 warns that a deserialized dataset would have lost them
+        return dataset.options()
 
 
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
@@ -143,3 +194,12 @@ def gradient_function(op: tf.Operation) -> Callable[..., Any]:
 def keras_call_context() -> Any:
     """Where the Keras of TensorFlow 1.15 keeps the `training` flag of the call in progress."""
     return importlib.import_module("tensorflow.python.keras.engine.base_layer_utils").call_context()
+
+
+def ping(session: tf.Session) -> None:
+    """Wait for an answer from the server of a session that has run before, however busy its inter-op threads are.
+
+    The server refuses an empty run without involving them. `Session.run` would not send one.
+    """
+    with contextlib.suppress(tf.errors.InvalidArgumentError):
+        session._call_tf_sessionrun(None, {}, [], [], None)

@@ -47,8 +47,6 @@ def cores() -> int:
 def _bypass_proxies(hosts: List[str]) -> None:
     """gRPC would send the workers' traffic to a web proxy, even that for loopback."""
     if any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
-        before = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-        hosts = ["localhost", *(host.strip("[]") for host in hosts)]
-        os.environ["no_proxy"] = ",".join(filter(None, [before, *hosts]))
-        if "no_grpc_proxy" in os.environ:
-            os.environ["no_grpc_proxy"] += "," + ",".join(hosts)
+        name = "no_grpc_proxy" if "no_grpc_proxy" in os.environ else "no_proxy"
+        before = os.environ.get(name) or os.environ.get(name.upper())
+        os.environ[name] = ",".join(filter(None, [before, "localhost", *(host.strip("[]") for host in hosts)]))

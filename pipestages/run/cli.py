@@ -1,18 +1,22 @@
 """The `pipestages` command."""
 
 import argparse
+import contextlib
 import importlib
 import sys
 from pathlib import Path
-from typing import Any, Callable, NoReturn, Optional, Sequence
+from typing import Any, Callable, Iterator, Optional, Sequence
 
 import pipestages
 from pipestages import values
+from pipestages.cluster import join_cluster, layout, leave_cluster
 from pipestages.errors import UserError
 from pipestages.run import console
 from pipestages.run.bench import add_bench_command
-from pipestages.run.failures import RunFailed, Stopped
+from pipestages.run.failures import Ended, RunFailed, exit_status
 from pipestages.run.job import DEFAULT_CONFIG, Job, load_job
+from pipestages.run.launch import CLUSTER_COMMANDS, add_cluster_arguments, add_launch_command, cluster_options
+from pipestages.run.parsing import Parser, argument_type
 from pipestages.run.reader import parse_override
 
 
@@ -20,17 +24,31 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     """Runs one command and returns its exit status."""
     try:
         arguments = _parser().parse_args(argv)
-        with console.messages(arguments.verbose):
+        with console.messages(arguments.verbose), _cluster_joined(arguments):
             arguments.run(arguments)
-    except UserError as error:
-        return _fail(error, 2)
-    except (RunFailed, OSError) as error:
-        return _fail(error, 1)
-    except KeyboardInterrupt:
-        return _fail("Interrupted.", 130)
-    except Stopped as stop:
-        return 128 + stop.signal_number
+    except (UserError, RunFailed, OSError, KeyboardInterrupt) as error:
+        print(f"pipestages: {'Interrupted.' if isinstance(error, KeyboardInterrupt) else error}", file=sys.stderr)
+        return exit_status(error)
+    except Ended as end:
+        return end.status
     return 0
+
+
+@contextlib.contextmanager
+def _cluster_joined(arguments: argparse.Namespace) -> Iterator[None]:
+    """Only the chief gets inside. It leaves before it reports an error, whose cause may be a lost worker."""
+    if arguments.command in CLUSTER_COMMANDS and layout.is_described():
+        with console.loading_quietly():
+            importlib.import_module("pipestages.tfcompat")
+        join_cluster(**cluster_options(arguments))
+    elif arguments.command != "launch":
+        layout.forget_description()
+    try:
+        yield
+    except BaseException as error:
+        leave_cluster(exit_status(error))
+        raise
+    leave_cluster()
 
 
 def _train(arguments: argparse.Namespace) -> None:
@@ -78,13 +96,8 @@ def _load(module: str) -> Any:
         return importlib.import_module(f"pipestages.run.{module}")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
-
-
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="pipestages", description="Pipeline-parallel training for TensorFlow 1-style graphs.")
+    parser = Parser(prog="pipestages", description="Pipeline-parallel training for TensorFlow 1-style graphs.")
     parser.add_argument("--version", action="version", version=f"pipestages {pipestages.__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     commands.required = True
@@ -93,6 +106,8 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=run)
         _add_common_arguments(command)
+        if name in CLUSTER_COMMANDS:
+            add_cluster_arguments(command)
         return command
 
     train = add("train", _train, "train, then evaluate; resumes if the output folder holds a checkpoint")
@@ -102,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     plan = add("plan", _plan, "show the resolved config, the stages and the predicted step; needs no data")
     verify = add("verify", _verify, "compare every variable after pipelined and unpipelined steps")
 
-    count = _argument_type(values.integer(1))
+    count = argument_type(values.integer(1))
     train.add_argument("--stop-after", type=count, metavar="N", help="save and stop after N more steps")
     depth = plan.add_mutually_exclusive_group()
     depth.add_argument("--measure", action="store_true", help="also run a few steps, and write their trace")
@@ -110,11 +125,12 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--steps", type=count, default=3, metavar="N", help="steps to compare (default: %(default)s)")
     verify.add_argument(
         "--tolerance",
-        type=_argument_type(values.number(0)),
+        type=argument_type(values.number(0)),
         default=1e-4,
         help="difference allowed, as a share of a variable's update (default: %(default)s)",
     )
     add_bench_command(commands)
+    add_launch_command(commands, parser)
     return parser
 
 
@@ -132,18 +148,3 @@ def _add_common_arguments(command: argparse.ArgumentParser) -> None:
         "--output", metavar="DIR", help=f"the run's folder (default: save_path, or {Path('runs/NAME')})"
     )
     command.add_argument("--verbose", action="store_true", help="show TensorFlow's own messages too")
-
-
-def _argument_type(value_type: values.ValueType) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        try:
-            return value_type(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
-
-    return convert
-
-
-def _fail(message: object, status: int) -> int:
-    print(f"pipestages: {message}", file=sys.stderr)
-    return status

@@ -21,6 +21,7 @@ from pipestages.run.model import Mode
 from pipestages.run.plan import describe
 from pipestages.run.progress import Progress, Stopwatch
 from pipestages.run.runner import Runner
+from pipestages.run.saving import Writer, batches
 from pipestages.run.signals import deferred_signals
 from pipestages.run.weights import initialise, non_finite, variables_by_name
 from pipestages.tfcompat import tf
@@ -56,7 +57,7 @@ class TrainingLoop:
         if "loss" not in self._runner.outputs:
             raise UserError(f"Training outputs {', '.join(self._runner.outputs)}; one of them must be called loss.")
         self._skipped_steps = optim.loss_scale_state().get("skipped_steps")
-        self._saver = tf.train.Saver(variables_by_name(), max_to_keep=None)
+        self._writer = Writer(variables_by_name())
 
     def run(self) -> None:
         """Trains and saves. Raises Stopped, after saving, if a signal came."""
@@ -126,7 +127,7 @@ class TrainingLoop:
     def _save(self, session: Any) -> None:
         if self._step == (self.saved.step if self.saved else 0):
             return
-        broken = non_finite(session.run(variables_by_name()))
+        broken = [name for batch in batches(variables_by_name()) for name in non_finite(session.run(batch))]
         if broken:
             raise self._diverged(f"there are values that are not finite in {shorten(broken, 4)}", self._step)
         training: Mapping[str, Any] = {
@@ -140,7 +141,7 @@ class TrainingLoop:
 
     def _write_variables(self, session: Any, prefix: str) -> None:
         with writing():
-            self._saver.save(session, prefix, write_meta_graph=False, write_state=False)
+            self._writer.write(session, prefix)
 
     @contextlib.contextmanager
     def _failures_explained(self) -> Iterator[None]:

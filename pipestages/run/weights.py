@@ -14,6 +14,7 @@ from pipestages.run.checkpoints import Checkpoint
 from pipestages.run.console import shorten
 from pipestages.run.model import Arrays, Mode, Model
 from pipestages.run.resume import checkpoint_in
+from pipestages.run.saving import batches
 from pipestages.tfcompat import tf
 
 _logger = logging.getLogger(__name__)
@@ -40,24 +41,19 @@ def variables_by_name() -> Dict[str, Any]:
 
 def read_variables(session: Any, variables: Dict[str, Any]) -> Arrays:
     """Copies of the variables' values, which later steps cannot change."""
-    return {name: np.array(value) for name, value in session.run(variables).items()}
+    return {name: np.array(value) for batch in batches(variables) for name, value in session.run(batch).items()}
 
 
 def initialise(session: Any, model: Model, mode: Mode, checkpoint: Optional[Checkpoint]) -> None:
     """Gives every variable its value: from `checkpoint`, or else from `init_checkpoint` and the initializers."""
     variables = variables_by_name()
-    values: Arrays = {}
     if checkpoint is not None:
-        values = read_weights(checkpoint.prefix, variables)
-        missing = [name for name in variables if name not in values]
-        if missing:
-            raise UserError(f"{checkpoint.folder} is of another model: it lacks {shorten(missing)}.")
-        _check_shapes(values, variables, str(checkpoint.folder))
-    elif model.config["init_checkpoint"]:
-        values = _imported_weights(model, mode, variables)
-    # Loaded values come first, because an initializer may read another variable, as that of a moving average does.
-    Assigner({name: variables[name] for name in values}).assign(session, values)
-    session.run([variable.initializer for name, variable in variables.items() if name not in values])
+        _restore(session, checkpoint, variables)
+    else:
+        values = _imported_weights(model, mode, variables) if model.config["init_checkpoint"] else {}
+        # Loaded values come first, because an initializer may read another variable, as a moving average's does.
+        Assigner({name: variables[name] for name in values}).assign(session, values)
+        session.run([variable.initializer for name, variable in variables.items() if name not in values])
     session.run([tf.local_variables_initializer(), tf.tables_initializer()])
 
 
@@ -69,13 +65,25 @@ class Assigner:
         self._ops = {name: tf.group(variables[name].assign(feed)) for name, feed in self._feeds.items()}
 
     def assign(self, session: Any, values: Arrays) -> None:
-        session.run([self._ops[name] for name in values], {self._feeds[name]: values[name] for name in values})
+        for batch in batches({name: self._feeds[name] for name in values}):
+            session.run([self._ops[name] for name in batch], {feed: values[name] for name, feed in batch.items()})
 
 
 def non_finite(values: Arrays) -> List[str]:
     """The names of the arrays that hold a NaN or an infinity."""
     floats = {name: value for name, value in values.items() if tf.as_dtype(np.asarray(value).dtype).is_floating}
     return [name for name, value in floats.items() if not np.isfinite(np.asarray(value, np.float32)).all()]
+
+
+def _restore(session: Any, checkpoint: Checkpoint, variables: Dict[str, Any]) -> None:
+    assigner = Assigner(variables)
+    for batch in batches(variables):
+        values = read_weights(checkpoint.prefix, batch)
+        missing = [name for name in batch if name not in values]
+        if missing:
+            raise UserError(f"{checkpoint.folder} is of another model: it lacks {shorten(missing)}.")
+        _check_shapes(values, variables, str(checkpoint.folder))
+        assigner.assign(session, values)
 
 
 def _imported_weights(model: Model, mode: Mode, variables: Dict[str, Any]) -> Arrays:

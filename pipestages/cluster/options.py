@@ -1,0 +1,50 @@
+"""How a process takes part in a cluster. The environment carries these to programs that have no flags for them."""
+
+import os
+from dataclasses import asdict, dataclass
+from typing import Any, Dict
+
+from pipestages import values
+from pipestages.errors import UserError
+
+SECONDS = values.number(1, 10**6)
+_TYPES = {"worker_timeout": SECONDS, "start_timeout": SECONDS, "trusted_network": values.boolean}
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    """
+    Attributes:
+        worker_timeout: the seconds within which every worker reports one that has died or hangs.
+        start_timeout: the same for one that never starts.
+        trusted_network: whether servers on loopback may be left open to other machines.
+    """
+
+    worker_timeout: float
+    start_timeout: float
+    trusted_network: bool
+
+    @classmethod
+    def resolve(cls, **given: Any) -> "ClusterOptions":
+        """Takes each option from `given`, or else from its `PIPESTAGES_` variable, or else its default."""
+        found = {name: _read(name, given.get(name)) for name in _TYPES}
+        timeout = found["worker_timeout"] or 30.0
+        return cls(timeout, found["start_timeout"] or timeout, bool(found["trusted_network"]))
+
+    def environment(self) -> Dict[str, str]:
+        return {_variable(name): str(value) for name, value in asdict(self).items()}
+
+
+def _read(name: str, value: Any) -> Any:
+    source = name
+    if value is None:
+        source = _variable(name)
+        value = os.environ.get(source, "").strip() or None
+    try:
+        return None if value is None else _TYPES[name](value)
+    except ValueError as error:
+        raise UserError(f"{source} is {value!r}: {error}.") from None
+
+
+def _variable(name: str) -> str:
+    return f"PIPESTAGES_{name.upper()}"
