@@ -1,0 +1,30 @@
+"""Names that scripts from the time of TensorFlow 1.15 use, and that have since left their modules."""
+
+import collections.abc
+import importlib
+from typing import Any, Dict, Sequence
+
+from ipu_compat.patches import Patches
+from pipestages.tfcompat import tf
+
+
+def restore(patches: Patches) -> None:
+    """Only absent names are set, so nothing that works changes."""
+    for path, names in _former_homes().items():
+        module = importlib.import_module(path)
+        for name in set(names) - set(vars(module)):
+            patches.set(module, name, names[name])
+
+
+def _former_homes() -> Dict[str, Dict[str, Any]]:
+    return {
+        "tensorflow.python.framework.ops": _taken(tf, ["Tensor", "IndexedSlices"]),
+        "tensorflow.python.ops.control_flow_ops": _taken(tf, ["Assert", "case", "cond", "switch_case", "while_loop"]),
+        "tensorflow.python.pywrap_tensorflow": _taken(tf.train, ["NewCheckpointReader"]),
+        "numpy": {kind.__name__: kind for kind in (bool, complex, float, int, object, str)},
+        "collections": _taken(collections.abc, ["Callable", "Iterable", "Mapping", "MutableMapping", "Sequence"]),
+    }
+
+
+def _taken(module: Any, names: Sequence[str]) -> Dict[str, Any]:
+    return {name: getattr(module, name) for name in names}
