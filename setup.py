@@ -2,14 +2,15 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-PACKAGES = ["pipestages", "estimators", "resnet", "bert"]
+PACKAGES = ["pipestages", "estimators", "resnet", "bert", "ipu_compat"]
 EXTRAS = {
     "bert": ["tokenizers>=0.12", "scikit-learn", "scipy"],
+    "compat": ['tf-keras; python_version >= "3.9"'],
     "hub": ['huggingface_hub; python_version >= "3.9"', 'safetensors; python_version >= "3.9"'],
     "plots": ["matplotlib", "tensorboard"],
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
-EXTRAS["test"] = EXTRAS["all"] + ["pytest", "pytest-xdist", "hypothesis", 'tf-keras; python_version >= "3.9"']
+EXTRAS["test"] = EXTRAS["all"] + ["pytest", "pytest-xdist", "hypothesis"]
 EXTRAS["lint"] = ["ruff", "mypy", "types-PyYAML", "types-tqdm"]
 EXTRAS["peer"] = ["torch==2.13.0"]
 

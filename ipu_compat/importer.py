@@ -37,7 +37,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         parent, _, name = fullname.rpartition(".")
         module = sys.modules.get(parent)
         if isinstance(module, _Module):
-            raise ImportError(_not_supported(module, name), name=fullname)
+            raise ModuleNotFoundError(_not_supported(module, name))  # with its `name` set, that would be swallowed too
 
 
 def _not_supported(module: _Module, name: str) -> str:
@@ -52,7 +52,7 @@ def publish(symbols: Sequence[Symbol], aliases: Mapping[str, str], patches: Patc
     """Put a module into `sys.modules` for each path that has none, and hang it on its parent."""
     modules: Dict[str, _Module] = {}
     for path in sorted({parent for symbol in symbols for home in symbol.modules for parent in _lineage(home)}):
-        if path.rpartition(".")[0] in modules or not _exists(path):
+        if path.rpartition(".")[0] in modules or not exists(path):
             modules[path] = _Module(path)
     for symbol in symbols:
         for path in filter(modules.__contains__, symbol.modules):
@@ -75,5 +75,5 @@ def _lineage(path: str) -> Iterator[str]:
     return (".".join(parts[: length + 1]) for length in range(len(parts)))
 
 
-def _exists(path: str) -> bool:
+def exists(path: str) -> bool:
     return path in sys.modules or importlib.util.find_spec(path) is not None

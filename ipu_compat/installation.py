@@ -1,28 +1,81 @@
-"""Switching the stand-ins on and off."""
+"""Switching the stand-ins on and off. TensorFlow is imported late, since some of its settings are read as it loads."""
 
 import contextlib
-from typing import Iterator
+import importlib
+from typing import Any, Iterator, Optional
 
-from ipu_compat import importer, limits, symbols
+from ipu_compat import importer, limits, symbols, tf1
 from ipu_compat.patches import Patches
+from pipestages.backends import VENDOR_PACKAGE
 
-_patches = Patches()
+_patches: Optional[Patches] = None
 
 
-def install(hardware_limits: bool = True) -> None:
-    uninstall()
-    _patches.set(limits, "enforced", hardware_limits)
-    importer.publish(*symbols.declared(), _patches)
+def install(hardware_limits: Optional[bool] = None, ipus: Optional[int] = None) -> bool:
+    """Make `tensorflow.python.ipu` importable, and on TensorFlow 2 make `tensorflow` act as TensorFlow 1.
+
+    Call it before the program's own imports. A second call changes only the options that it gives. On Graphcore's
+    build of TensorFlow it changes nothing and returns False.
+
+    Args:
+        hardware_limits: refuse what only an IPU would, such as a count that the schedule does not divide. On at first.
+        ipus: how many IPUs the program is going to configure, if it does so only after building its graph.
+    """
+    global _patches
+    if ipus is not None and (isinstance(ipus, bool) or not isinstance(ipus, int) or ipus < 1):
+        raise ValueError(f"ipus must be a whole number, 1 or more, not {ipus!r}.")
+    _patches = _patches or _patched()
+    if _patches is not None:
+        _set_options(_patches, hardware_limits, ipus)
+    return _patches is not None
 
 
 def uninstall() -> None:
-    _patches.undo()
+    """Take back all that `install` did, and forget the IPU configuration."""
+    global _patches
+    if _patches is not None:
+        _patches.undo()
+    _patches = None
 
 
 @contextlib.contextmanager
-def installed(hardware_limits: bool = True) -> Iterator[None]:
-    install(hardware_limits)
-    try:
+def installed(hardware_limits: Optional[bool] = None, ipus: Optional[int] = None) -> Iterator[None]:
+    """`install` for the length of a `with` block, which leaves things as it found them."""
+    with contextlib.ExitStack() as restore:
+        if _patches is None:
+            restore.callback(uninstall)
+            install(hardware_limits, ipus)
+        else:
+            options = Patches()
+            restore.callback(options.undo)
+            _set_options(options, hardware_limits, ipus)
         yield
-    finally:
-        uninstall()
+
+
+def _patched() -> Optional[Patches]:
+    patches = Patches()
+    with contextlib.ExitStack() as unless_done:
+        unless_done.callback(patches.undo)
+        tf1.prepare(patches)
+        importlib.import_module("tensorflow")
+        if importer.exists(VENDOR_PACKAGE):
+            return None
+        importer.publish(*symbols.declared(), patches)
+        _own("devices").accept_ipu_names(patches)
+        _own("sessions").watch_sessions(patches)
+        patches.set(_own("system"), "applied", None)
+        tf1.apply(patches)
+        unless_done.pop_all()
+    return patches
+
+
+def _set_options(patches: Patches, hardware_limits: Optional[bool], ipus: Optional[int]) -> None:
+    if hardware_limits is not None:
+        patches.set(limits, "enforced", hardware_limits)
+    if ipus is not None:
+        patches.set(_own("system"), "announced_ipus", ipus)
+
+
+def _own(name: str) -> Any:
+    """One of this package's modules that import TensorFlow."""
+    return importlib.import_module(f"ipu_compat.{name}")

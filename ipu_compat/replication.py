@@ -1,0 +1,83 @@
+"""What joins replicas or tells them apart: by the engine in a pipeline or a replicated loop, else in straight code."""
+
+from typing import Any, Callable, Optional
+
+from ipu_compat.computation import current
+from ipu_compat.symbols import NotSupported
+from ipu_compat.variants import Variants
+from pipestages import tfcompat
+from pipestages.engine import marks
+from pipestages.tfcompat import tf
+
+
+def replica_count() -> int:
+    """The replicas of what is being built. From here on the count cannot change."""
+    building, notes = current(), marks.current_notes()
+    settled = 1 if building is None else building.settle_replicas()
+    return settled if notes is None else notes.replicas
+
+
+def in_straight_code() -> bool:
+    """Whether there are several replicas here, and the engine does not see to them."""
+    return replica_count() > 1 and marks.current_notes() is None
+
+
+def replica_index() -> tf.Tensor:
+    return own_row(tf.range(replica_count())) if in_straight_code() else marks.replica_index()
+
+
+def cross_replica_sum(x: Any, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
+    if in_straight_code():
+        return tf.identity(_group_sum(tf.convert_to_tensor(x), group_size or replica_count()), name)
+    return _in_engine(marks.cross_replica_sum, x, group_size, name)
+
+
+def cross_replica_mean(x: Any, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
+    if in_straight_code():
+        total, size = cross_replica_sum(x, group_size), group_size or replica_count()
+        return tf.identity(total / size if total.dtype.is_floating else total // size, name)
+    return _in_engine(marks.cross_replica_mean, x, group_size, name)
+
+
+def own_row(stacked: tf.Tensor) -> tf.Tensor:
+    """In straight code, give each replica its row."""
+    return _variants().split(stacked, replica_count())
+
+
+def all_rows(tensor: tf.Tensor) -> tf.Tensor:
+    """In straight code, the value that each replica has."""
+    stacked = _variants().stack(tensor)
+    return tf.stack([tensor] * replica_count()) if stacked is None else stacked
+
+
+def _variants() -> Variants:
+    building = current()
+    if building is None or not tfcompat.at_top_level(tf.get_default_graph()):
+        raise NotSupported(
+            f"With {replica_count()} replicas, queues and cross-replica ops are not supported inside a conditional or "
+            "a loop with a condition. Use loops.repeat, at the top level of the computation."
+        )
+    return building.variants
+
+
+def _group_sum(x: tf.Tensor, size: int) -> tf.Tensor:
+    replicas = replica_count()
+    if size < 1 or replicas % size:
+        raise ValueError(f"replica_group_size is {size}, which does not divide the {replicas} replicas.")
+    stacked = _variants().stack(x)
+    if stacked is None:
+        return x * size
+    stacked = tf.raw_ops.PreventGradient(input=stacked, message="replicas are differentiated in loops and pipelines")
+    if size == replicas:
+        return tf.reduce_sum(stacked, 0)
+    groups = [replica // size for replica in range(replicas)]
+    return own_row(tf.gather(tf.unsorted_segment_sum(stacked, groups, replicas // size), groups))
+
+
+def _in_engine(join: Callable[..., tf.Tensor], x: Any, group_size: Optional[int], name: Optional[str]) -> tf.Tensor:
+    notes = marks.current_notes()
+    if notes is not None and notes.replicas > 1 and tfcompat.is_tensor(x) and x.graph is notes.graph:
+        # Replicas cannot meet in a conditional, such as that of gradient accumulation, but they can just before it.
+        with notes.graph.as_default():
+            return join(x, group_size, name)
+    return join(x, group_size, name)
