@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import os
-from typing import Any, Callable, Dict, Iterator, Mapping, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -86,8 +86,7 @@ class IPUPipelineEstimator(BaseEstimator):
         if saving_listeners and not saves:
             raise ValueError("saving_listeners need checkpoints: set save_checkpoints_steps or save_checkpoints_secs.")
         with self._graph():
-            dataset, spec = self._dataset(input_fn, ModeKeys.TRAIN), self._spec(ModeKeys.TRAIN)
-            loop = Loop(spec, dataset, self._given_config, self.backend)
+            spec, loop = self._loop(input_fn, ModeKeys.TRAIN)
             loss, counter = modes.mean_loss(loop), StepCounter(loop.steps, steps, max_steps)
             tf.add_to_collection(tf.GraphKeys.LOSSES, loss)  # where hooks look for it
             every = [counter, Reporter(loss, counter, self.config), *checked_hooks(hooks), *spec.training_hooks]
@@ -108,8 +107,7 @@ class IPUPipelineEstimator(BaseEstimator):
             raise ValueError("Evaluation needs `steps`.")
         self._check_steps(steps)
         with self._graph():
-            dataset, spec = self._dataset(input_fn, ModeKeys.EVAL), self._spec(ModeKeys.EVAL)
-            loop = Loop(spec, dataset, self._given_config, self.backend)
+            spec, loop = self._loop(input_fn, ModeKeys.EVAL)
             values, update = modes.metric_ops(spec.eval_metrics_fn, loop.outputs)
             counter, final = StepCounter(loop.steps, steps), tf.train.FinalOpsHook(values)
             every = [counter, *checked_hooks(hooks), *spec.evaluation_hooks, final]
@@ -137,8 +135,7 @@ class IPUPipelineEstimator(BaseEstimator):
         if num_predictions is not None:
             whole_number("num_predictions", num_predictions, 0)
         with self._graph():
-            dataset, spec = self._dataset(input_fn, ModeKeys.PREDICT), self._spec(ModeKeys.PREDICT)
-            loop = Loop(spec, dataset, self._given_config, self.backend)
+            spec, loop = self._loop(input_fn, ModeKeys.PREDICT)
             outputs = modes.predictions(loop.outputs, predict_keys)
             session = self._open(loop, self._trained(checkpoint_path), [*checked_hooks(hooks), *spec.prediction_hooks])
         yield from modes.predict(session, loop, outputs, yield_single_examples, num_predictions)
@@ -176,8 +173,15 @@ class IPUPipelineEstimator(BaseEstimator):
             tf.train.create_global_step()
             yield
 
+    def _loop(self, input_fn: Callable[..., Any], mode: str) -> Tuple[IPUPipelineEstimatorSpec, Loop]:
+        dataset, spec = self._dataset(input_fn, mode), self._spec(mode)
+        return spec, Loop(spec, dataset, self._given_config, self.backend)
+
+    def _params_for(self, mode: str) -> Dict[str, Any]:
+        return dict(self._given_params)
+
     def _call(self, function: Callable[..., Any], mode: str) -> Any:
-        offered = {"mode": mode, "params": dict(self._given_params), "config": self.config}
+        offered = {"mode": mode, "params": self._params_for(mode), "config": self.config}
         return function(**{name: offered[name] for name in inspect.signature(function).parameters if name in offered})
 
     def _spec(self, mode: str) -> IPUPipelineEstimatorSpec:

@@ -35,8 +35,7 @@ class Loop:
             spec.gradient_accumulation_count if spec.count_gradient_accumulation_as_iterations else 1
         )
         self.micro_batches_per_update = spec.gradient_accumulation_count * _serialization(spec)
-        _check_devices(spec, settings)
-        _check_length(self.steps, self.steps_per_update)
+        self._check(spec, settings)
         _configure(settings.ipu_options, backend)
         updates, self.replicas = self.steps // self.steps_per_update, settings.num_replicas
         if spec.mode == ModeKeys.PREDICT:
@@ -45,13 +44,11 @@ class Loop:
             dataset, device_ordinal=settings.ordinal, prefetch_depth=settings.prefetch_depth, backend=backend
         )
         outfeed = ps.OutfeedQueue(device_ordinal=settings.ordinal, backend=backend)
-        pipeline = ps.pipeline(
-            spec.computational_stages,
-            spec.gradient_accumulation_count,
+        pipeline = self._pipeline(
+            spec,
             repeat_count=updates,
             infeed_queue=self._infeed,
             outfeed_queue=outfeed,
-            device_mapping=spec.device_mapping,
             backend=backend,
             **_keywords(spec, settings),
         )
@@ -62,6 +59,14 @@ class Loop:
     def open(self, variables: Variables, hooks: Sequence[Any]) -> Any:
         """A monitored session, with the variables set and the dataset at its start."""
         return tf.train.MonitoredSession(_Creator(lambda: self._session(variables)), hooks)
+
+    def _check(self, spec: IPUPipelineEstimatorSpec, settings: IPURunConfig) -> None:
+        _check_devices(spec, settings)
+        _check_length(self.steps, self.steps_per_update)
+
+    def _pipeline(self, spec: IPUPipelineEstimatorSpec, **keywords: Any) -> tf.Operation:
+        stages, count = spec.computational_stages, spec.gradient_accumulation_count
+        return ps.pipeline(stages, count, device_mapping=spec.device_mapping, **keywords)
 
     def _session(self, variables: Variables) -> ps.Session:
         set_variables, local_state = variables.setter(), [tf.local_variables_initializer(), tf.tables_initializer()]
@@ -79,9 +84,12 @@ class Loop:
 
 class _Creator(tf.train.SessionCreator):
     def __init__(self, create: Callable[[], ps.Session]) -> None:
-        self._create = create
+        self._create, self._created = create, False
 
     def create_session(self) -> ps.Session:
+        if self._created:  # A monitored session tries this after a lost connection, and would go back to its start.
+            raise ConnectionError("The session lost a worker. Run again to go on from the newest checkpoint.")
+        self._created = True
         return self._create()
 
 

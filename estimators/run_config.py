@@ -4,6 +4,7 @@ import os
 from typing import Any, NamedTuple, Optional
 
 from estimators.stock import BaseRunConfig
+from pipestages.cluster import join_cluster
 from pipestages.graphcore.config import summarise
 from pipestages.spec import whole_number
 
@@ -48,7 +49,10 @@ class IPURunConfig(_Settings):
 
 
 class RunConfig(BaseRunConfig):
-    """`tf.estimator.RunConfig` with an `IPURunConfig`. `master` is the session's target, by default this process."""
+    """`tf.estimator.RunConfig` with an `IPURunConfig`.
+
+    `master` is the session's target. Without one, this joins the cluster that TF_CONFIG or Slurm describes, if any.
+    """
 
     def __init__(self, ipu_run_config: Optional[IPURunConfig] = None, master: Optional[str] = None, **kwargs: Any):
         if ipu_run_config is not None and not isinstance(ipu_run_config, IPURunConfig):
@@ -58,10 +62,12 @@ class RunConfig(BaseRunConfig):
                 raise NotImplementedError(f"A pipeline places and replicates itself: use num_replicas, not {name}.")
         if kwargs.get("model_dir") is not None:
             kwargs["model_dir"] = os.fspath(kwargs["model_dir"])
+        if not master:
+            join_cluster()  # first, or the stock class would read TF_CONFIG as a model for each worker
         super().__init__(**kwargs)
         if getattr(self, "num_worker_replicas", 1) > 1 or getattr(self, "num_ps_replicas", 0):
             raise NotImplementedError(
-                "TF_CONFIG describes a cluster, whose workers would each train a model of their own. Use num_replicas."
+                "With `master`, the workers in TF_CONFIG would each train a model of their own. Leave out one of them."
             )
         self._ipu_run_config = ipu_run_config or IPURunConfig()
         self._target = master or ""

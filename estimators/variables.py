@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Callable, Mapping, Optional
 
 from estimators.run_config import RunConfig
+from pipestages.cluster import host_device
 from pipestages.tfcompat import tf
 
 
@@ -32,7 +33,8 @@ class Variables:
     def setter(self) -> Callable[[tf.Session], None]:
         """Build this once the hooks have added their variables. It leaves the saver where hooks look for it."""
         if not tf.get_collection(tf.GraphKeys.SAVERS):
-            tf.add_to_collection(tf.GraphKeys.SAVERS, self._saver())
+            with tf.device(host_device()):
+                tf.add_to_collection(tf.GraphKeys.SAVERS, self._saver())
         saver, checkpoint = tf.get_collection(tf.GraphKeys.SAVERS)[0], self.checkpoint
         if checkpoint:
             return lambda session: saver.restore(session, os.fspath(checkpoint))

@@ -109,7 +109,7 @@ def pipeline(
         ),
         replicas=spec.whole_number("replicas", replicas, 1),
         devices=_checked_devices(devices),
-        jit=_checked_switch("jit", jit),
+        jit=spec.checked_switch("jit", jit),
         name=name or "pipeline",
     )
     if precision is not None:
@@ -155,7 +155,7 @@ def _checked_hints(hints: Dict[str, Any], stages: int) -> Dict[str, Any]:
         if name.endswith("stages_poplar_options"):
             spec.check_stage_options(name, value, stages)
         elif name != "weight_update_poplar_options":
-            _checked_switch(name, value)
+            spec.checked_switch(name, value)
         elif not isinstance(value, PipelineStageOptions):
             raise TypeError(f"Expected {name} to be of type PipelineStageOptions, not {type(value).__name__}.")
     if given.get("replicated_optimizer_state_sharding") and not given.get("offload_weight_update_variables", True):
@@ -186,9 +186,3 @@ def _checked_devices(devices: Any) -> Optional[Tuple[str, ...]]:
     if not isinstance(devices, (list, tuple)) or not devices or not all(isinstance(name, str) for name in devices):
         raise ValueError(f"devices must be a list of TensorFlow device names, such as ['/CPU:0'], not {devices!r}.")
     return tuple(devices)
-
-
-def _checked_switch(name: str, value: Any) -> Optional[bool]:
-    if value not in (None, True, False):
-        raise TypeError(f"{name} must be True, False or None, not {value!r}.")
-    return None if value is None else bool(value)

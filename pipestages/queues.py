@@ -2,9 +2,9 @@
 
 from typing import Any, Optional
 
-from pipestages.backends import choose_backend, load_backend
+from pipestages.backends import ENGINE, choose_backend, load_backend
 from pipestages.options import OutfeedMode
-from pipestages.spec import whole_number
+from pipestages.spec import checked_switch, whole_number
 from pipestages.tfcompat import tf
 
 
@@ -15,6 +15,8 @@ class InfeedQueue:
         dataset: a `tf.data.Dataset`. A tuple element is spread over the first stage's arguments, a dict by keyword.
         device_ordinal, optimise_latency: for IPUs.
         prefetch_depth: how many elements to have ready, 3 by default.
+        read_on_workers: whether a cluster's replicas read their own share. By default they do where that is known to
+            give the same elements; True says that every host has the dataset's files.
         backend: "engine" or "graphcore"; by default the one that is installed.
     """
 
@@ -24,6 +26,7 @@ class InfeedQueue:
         *,
         device_ordinal: int = 0,
         prefetch_depth: Optional[int] = None,
+        read_on_workers: Optional[bool] = None,
         optimise_latency: bool = False,
         backend: Optional[str] = None,
     ) -> None:
@@ -31,12 +34,14 @@ class InfeedQueue:
             raise TypeError(f"InfeedQueue takes a tf.data.Dataset, not {type(dataset).__name__}.")
         if prefetch_depth and not 0 < prefetch_depth <= 255:
             raise ValueError(f"prefetch_depth must be greater than zero and at most 255, not {prefetch_depth}.")
+        read_on_workers = checked_switch("read_on_workers", read_on_workers)
         self.backend = choose_backend(backend)
         self.native = load_backend(self.backend).Infeed(
             dataset,
             device_ordinal=whole_number("device_ordinal", device_ordinal, 0),
             prefetch_depth=prefetch_depth or None,
             optimise_latency=optimise_latency,
+            **({"read_on_workers": read_on_workers} if self.backend == ENGINE else {}),
         )
 
     @property

@@ -3,6 +3,7 @@
 import os
 from typing import Any, Optional, Sequence
 
+from pipestages import cluster
 from pipestages.backends import prepare_devices
 from pipestages.engine.registry import BuiltPipeline, built_pipelines
 from pipestages.schedule import PipelineSchedule
@@ -13,11 +14,13 @@ class Session(tf.Session):
     """A `tf.compat.v1.Session` with the devices and thread pools that suit the graph's pipelines.
 
     Make it after them. What `config` sets is kept. A plain session gives the same results, perhaps more slowly.
+    In a cluster it runs there, and its variables are still its own: no other session of the same servers sees them.
     """
 
     def __init__(self, target: str = "", graph: Optional[tf.Graph] = None, config: Any = None) -> None:
         graph = graph or tf.get_default_graph()
-        super().__init__(target, graph, session_config(graph, config))
+        target = target or _default_target(graph)
+        super().__init__(target, graph, session_config(graph, config, remote=bool(target)))
         prepare_devices(graph)
 
     def set_step(self, step: int) -> None:
@@ -26,12 +29,25 @@ class Session(tf.Session):
             built.step_counter.set(self, step)
 
 
-def session_config(graph: tf.Graph, base: Optional[tf.ConfigProto] = None) -> tf.ConfigProto:
-    """`base`, with what it leaves open chosen for the pipelines in `graph`."""
+def _default_target(graph: tf.Graph) -> str:
+    joined = cluster.current()
+    remote = [built.placement.used for built in built_pipelines(graph) if built.placement.is_remote]
+    if remote and not joined:
+        raise ValueError(
+            f"The pipeline runs on {', '.join(remote[0])}, but this process is in no cluster. Set TF_CONFIG, or give "
+            "the session the target of one of the cluster's servers."
+        )
+    return joined.target if joined else ""
+
+
+def session_config(graph: tf.Graph, base: Optional[tf.ConfigProto] = None, remote: bool = False) -> tf.ConfigProto:
+    """`base`, with what it leaves open chosen for the pipelines in `graph`. `remote` is for a session on a server."""
     config = tf.ConfigProto()
     if base is not None:
         config.CopyFrom(base)
     pipelines = built_pipelines(graph)
+    remote = remote or any(built.placement.is_remote for built in pipelines)
+    config.isolate_session_state |= remote
     if not pipelines:
         return config
     devices = [tf.DeviceSpec.from_string(name) for built in pipelines for name in built.placement.names]
@@ -41,6 +57,7 @@ def session_config(graph: tf.Graph, base: Optional[tf.ConfigProto] = None) -> tf
         config.allow_soft_placement = True  # some ops have CPU kernels only
     else:
         _tune_for_cpu(config, pipelines)
+    config.use_per_session_threads &= not remote  # servers have their own
     return config
 
 

@@ -12,6 +12,7 @@ StageFunction = Callable[..., Any]
 # From the ops that the stages made and the last stage's outputs, to {new op: the op it stands for} and the new outputs.
 ForwardRewrite = Callable[[List[tf.Operation], Any], Tuple[Mapping[tf.Operation, tf.Operation], Any]]
 ALL_DEVICES = -1  # the vendor's mapping entry for a stage that places its own ops
+STATE_SHARDING = "replicated_optimizer_state_sharding"
 _MAX_COUNT = 2**31 - 1
 
 
@@ -84,11 +85,21 @@ class PipelineSpec:
         """The device of each stage function, those of concurrent stages one after another."""
         return [max(device, 0) for stage in self.stages for device in stage.devices]
 
+    @property
+    def divides_optimizer_state(self) -> bool:
+        return bool(self.training and self.hints.get(STATE_SHARDING))
+
 
 def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return int(value)
+
+
+def checked_switch(name: str, value: Any) -> Optional[bool]:
+    if value not in (None, True, False):
+        raise TypeError(f"{name} must be True, False or None, not {value!r}.")
+    return None if value is None else bool(value)
 
 
 def checked_count(count: Any, pipeline_depth: Any) -> Union[int, tf.Tensor]:

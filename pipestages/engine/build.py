@@ -6,16 +6,17 @@ from pipestages.engine.dataflow import Dataflow, Rate
 from pipestages.engine.effects import EffectFinder
 from pipestages.engine.lower import Counts, Lowering
 from pipestages.engine.partition import partition
-from pipestages.engine.placement import place
+from pipestages.engine.placement import Placement, place, worker_of
 from pipestages.engine.randomness import Seeder
 from pipestages.engine.recomputation import Recomputer
 from pipestages.engine.refusals import refuse_what_would_differ
+from pipestages.engine.residence import settle_ops
 from pipestages.engine.rewrites import simplify
 from pipestages.engine.sealing import seal
 from pipestages.engine.tables import action_kinds
 from pipestages.engine.trace import trace_pipeline
 from pipestages.notices import report_once
-from pipestages.spec import PipelineSpec
+from pipestages.spec import STATE_SHARDING, PipelineSpec
 from pipestages.tfcompat import tf
 
 
@@ -27,12 +28,14 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
             "disabled, and outside every tf.function, loop and conditional. To loop, use repeat_count."
         )
     placement, finder = place(spec), EffectFinder(graph)
+    first_op = len(graph.get_operations())
     trace = trace_pipeline(spec, placement)
     simplify(trace, finder)
     flow = Dataflow(trace, finder)
     seal(flow)
     refuse_what_would_differ(flow, spec)
     _report(spec, flow)
+    _report_placement(spec, placement)
     with tf.name_scope(spec.name) as scope, tfcompat.control_flow_version(1):
         counts = _counts(spec)
         trains = bool(spec.training and spec.training.optimizer_function)
@@ -40,6 +43,7 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
         lowering = Lowering(spec, flow, program, placement, counts, Seeder(flow.ops, finder))
         with tf.control_dependencies([lowering.run()]):
             op = tf.no_op(scope)
+    settle_ops(graph.get_operations()[first_op:], placement)
     registry.register(registry.BuiltPipeline(op, spec, flow, program, placement, lowering.step_counter, lowering.lock))
     return op
 
@@ -56,9 +60,20 @@ def _counts(spec: PipelineSpec) -> Counts:
     return Counts(count, spec.repeat_count)
 
 
+def _report_placement(spec: PipelineSpec, placement: Placement) -> None:
+    if spec.divides_optimizer_state and placement.copies == 1:
+        report_once(
+            f"{STATE_SHARDING} has no effect here: no replica has devices of its own, so the state exists only once."
+        )
+    idle = sorted(set(map(worker_of, placement.names)) - set(map(worker_of, placement.used)))
+    if idle:
+        report_once(f"The pipeline has no work for {', '.join(idle)}. More stages or more replicas would use them.")
+
+
 def _report(spec: PipelineSpec, flow: Dataflow) -> None:
-    if spec.hints:
-        report_once(f"These options are for IPUs, and have no effect on this back end: {', '.join(spec.hints)}.")
+    hints = [name for name in spec.hints if name != STATE_SHARDING]
+    if hints:
+        report_once(f"These options are for IPUs, and have no effect on this back end: {', '.join(hints)}.")
     for op in flow.ops:
         if flow.effects(op).unseedable and flow.rates[op] is not Rate.RUN:
             report_once(

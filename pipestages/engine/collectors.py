@@ -3,10 +3,9 @@
 from typing import Any, Callable, List, Sequence
 
 from pipestages.engine.accumulators import Accumulator, Reduction
-from pipestages.engine.feeds import HOST
 from pipestages.engine.gradients import Term
 from pipestages.engine.packing import Packing
-from pipestages.engine.placement import Placement
+from pipestages.engine.placement import Placement, host
 from pipestages.engine.position import Position
 from pipestages.engine.storage import Channel, Pile
 from pipestages.options import ReductionMethod
@@ -14,12 +13,17 @@ from pipestages.tfcompat import tf
 
 
 class Collector:
-    """Keeps the tensors of all `count` micro-batches of each replica, or with `last_only` those of the last."""
+    """Keeps the tensors of all `count` micro-batches of each replica, or with `last_only` those of the last.
 
-    def __init__(self, like: Sequence[tf.Tensor], count: Any, placement: Placement, last_only: bool = False) -> None:
+    They wait beside `stage`, and travel to the host together.
+    """
+
+    def __init__(
+        self, like: Sequence[tf.Tensor], count: Any, stage: int, placement: Placement, last_only: bool = False
+    ) -> None:
         self.packing = Packing(like)
         self._count, self._placement, self._last_only = count, placement, last_only
-        self._piles = [Pile(self.packing.specs(), HOST) for _ in range(placement.copies)]
+        self._piles = [Pile(self.packing.specs(), placement.name(stage, copy)) for copy in range(placement.copies)]
 
     def begin_run(self) -> List[tf.Operation]:
         return [pile.clear() for pile in self._piles]
@@ -37,7 +41,7 @@ class Collector:
         """The packed tensors, each as [micro-batches, replicas, ...]."""
         entries = 1 if self._last_only else self._count
         copies = [pile.get_many(entries * self._placement.fold) for pile in self._piles]
-        with tf.device(HOST):
+        with tf.device(host()):
             return [_by_replica(tensors, entries, self._placement) for tensors in zip(*copies)]
 
 
@@ -78,10 +82,11 @@ class SumCollector:
 class LastValues:
     """The tensors of each replica's last micro-batch, for the update. Only folded replicas need them stacked."""
 
-    def __init__(self, like: Sequence[tf.Tensor], count: Any, placement: Placement) -> None:
+    def __init__(self, like: Sequence[tf.Tensor], count: Any, stage: int, placement: Placement) -> None:
         self._count = count
-        self._stack = Collector(like, count, placement, last_only=True) if placement.fold > 1 else None
-        self._channels = [] if self._stack else [Channel(like, HOST) for _ in range(placement.copies)]
+        self._stack = Collector(like, count, stage, placement, last_only=True) if placement.fold > 1 else None
+        devices = [placement.name(stage, copy) for copy in range(placement.copies)]
+        self._channels = [] if self._stack else [Channel(like, device) for device in devices]
 
     def begin_run(self) -> List[tf.Operation]:
         return self._stack.begin_run() if self._stack else [channel.clear() for channel in self._channels]

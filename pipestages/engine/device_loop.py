@@ -10,6 +10,7 @@ from pipestages.engine.copier import Copier
 from pipestages.engine.dataflow import Dataflow
 from pipestages.engine.gradients import Term
 from pipestages.engine.kernels import Kernels
+from pipestages.engine.placement import worker_of
 from pipestages.engine.position import Position
 from pipestages.engine.recorder import Phase
 from pipestages.engine.resources import Resources
@@ -72,8 +73,8 @@ class DeviceLoops:
     def _receive(self, segment: Segment, at: Position, copier: Copier) -> List[tf.Operation]:
         resources, key = self._resources, segment.key
         arrivals = [
-            (self._program.links[link], queues[at.copy].get())
-            for link, queues in resources.links.items()
+            (self._program.links[link], ends[at.copy].queue.get())
+            for link, ends in resources.links.items()
             if link[1] == key
         ]
         if key == Key(0, Kind.F) and resources.feeds:
@@ -107,12 +108,18 @@ class DeviceLoops:
         origin = self._flow.trace.origins.get(op)
         if origin is None or origin.phase is not Phase.FORWARD or "_class" in op.node_def.attr:
             return ""
-        return "" if op.device == self._flow.trace.devices[origin.stage] else op.device
+        traced_on = self._flow.trace.devices[origin.stage]
+        if op.device == traced_on:
+            return ""
+        if worker_of(op.device) != worker_of(traced_on):
+            return op.device
+        # Each copy has such a device on its own worker.
+        return tf.DeviceSpec.from_string(op.device).replace(job=None, replica=None, task=None).to_string()
 
     def _send(self, segment: Segment, at: Position, copier: Copier) -> List[tf.Operation]:
         return [
-            queues[at.copy].put(copier.values(self._program.links[link]))
-            for link, queues in self._resources.links.items()
+            ends[at.copy].entrance.put(copier.values(self._program.links[link]))
+            for link, ends in self._resources.links.items()
             if link[0] == segment.key
         ]
 

@@ -3,6 +3,7 @@
 from typing import Any, List, Sequence
 
 from pipestages.engine import marks
+from pipestages.engine.couriers import Couriers
 from pipestages.engine.placement import Placement
 from pipestages.engine.position import Position
 from pipestages.engine.storage import Pile, Scratch
@@ -16,18 +17,22 @@ class Exchange:
     reduces them in replica order, so the rounding does not depend on how replicas are folded.
     """
 
-    def __init__(self, ops: Sequence[tf.Operation], stage: int, placement: Placement) -> None:
+    def __init__(self, ops: Sequence[tf.Operation], stage: int, placement: Placement, couriers: Couriers) -> None:
         self.ops, self._placement = ops, placement
         like = [op.inputs[0] for op in ops]
         devices = [placement.name(stage, copy) for copy in range(placement.copies)]
         self._inboxes = [[Pile(like, device) for _ in devices] for device in devices]
+        self._entrances = [
+            [couriers.entrance(like, source, target, inbox[copy]) for target, inbox in zip(devices, self._inboxes)]
+            for copy, source in enumerate(devices)
+        ]
         self._results = [[Scratch("exchange", tensor.dtype, None, device) for tensor in like] for device in devices]
 
     def begin_run(self) -> List[tf.Operation]:
         return [pile.clear() for inbox in self._inboxes for pile in inbox]
 
     def put(self, tensors: Sequence[tf.Tensor], at: Position) -> List[tf.Operation]:
-        return [inbox[at.copy].put(tensors) for inbox in self._inboxes]
+        return [entrance.put(tensors) for entrance in self._entrances[at.copy]]
 
     def get(self, at: Position) -> List[tf.Tensor]:
         reduced = tf.cond(tf.equal(at.lane, 0), lambda: self._reduce(at.copy), tf.no_op)

@@ -2,15 +2,14 @@
 
 from typing import Any, List, Optional, Sequence
 
-from pipestages.engine import marks
+from pipestages.engine import marks, shipping
 from pipestages.engine.packing import Packing
+from pipestages.engine.placement import host, is_one_machine, worker_of
 from pipestages.engine.registry import built_pipelines
-from pipestages.engine.storage import Lock, Pile, Scratch
+from pipestages.engine.storage import Lock, Pile, Scratch, host_of
 from pipestages.notices import report_once
 from pipestages.options import OutfeedMode
 from pipestages.tfcompat import nest, tf
-
-HOST = "/device:CPU:0"
 
 
 def _report_hints(queue: str, hints: Any) -> None:
@@ -18,8 +17,29 @@ def _report_hints(queue: str, hints: Any) -> None:
         report_once(f"{queue}'s {name} is for IPUs, and has no effect on this back end.")
 
 
+class Reader:
+    """An iterator, on one device."""
+
+    def __init__(self, dataset: Any, device: str) -> None:
+        self.device, self._dataset = device, dataset
+        with tf.device(device), tf.name_scope("infeed"):
+            self._iterator = tf.data.make_initializable_iterator(dataset)
+        self.initializer = self._iterator.initializer
+
+    def deleter(self) -> tf.Operation:
+        with tf.device(self.device):
+            return self._iterator.make_initializer(self._dataset.take(0))
+
+    def next_element(self) -> List[tf.Tensor]:
+        return nest.flatten(self._iterator.get_next())
+
+
 class Infeed:
-    def __init__(self, dataset: Any, prefetch_depth: Optional[int], **hints: Any) -> None:
+    """The chief reads the dataset, unless the first pipeline has copies on several workers that can read their own."""
+
+    def __init__(
+        self, dataset: Any, prefetch_depth: Optional[int], read_on_workers: Optional[bool] = None, **hints: Any
+    ) -> None:
         if tf.executing_eagerly():
             raise ValueError(
                 "pipestages builds graphs. Make the dataset, the queues and the pipeline inside "
@@ -33,18 +53,49 @@ class Infeed:
                 raise TypeError(
                     f"An infeed carries dense tensors, but the dataset gives {spec}. Convert it in a map()."
                 )
-        with tf.device(HOST), tf.name_scope("infeed"):
-            self._dataset = dataset
-            self._iterator = tf.data.make_initializable_iterator(dataset)
-        self.initializer = self._iterator.initializer
+        self._dataset, self._readers = dataset, [Reader(dataset, host())]
+        self._initializer = self._readers[0].initializer
+        self._read_on_workers, self._is_settled = read_on_workers, False
+
+    @property
+    def initializer(self) -> tf.Operation:
+        self._is_settled = True  # the caller's op would not start readers that are made later
+        return self._initializer
 
     @property
     def deleter(self) -> tf.Operation:
-        with tf.device(HOST):
-            return self._iterator.make_initializer(self._dataset.take(0))
+        self._is_settled = True
+        return tf.group([reader.deleter() for reader in self._readers])
 
-    def next_element(self) -> List[tf.Tensor]:
-        return nest.flatten(self._iterator.get_next())
+    def readers(self, devices: Sequence[str]) -> List[Reader]:
+        """One reader for each of the copies whose first stages are on `devices`, or else one for all."""
+        hosts = [host_of(device) for device in devices]
+        if len(self._readers) == 1 and len(set(map(worker_of, hosts))) > 1 and self._should_ship():
+            self._ship(hosts)
+        self._is_settled = True
+        if len(self._readers) > 1 and hosts != [reader.device for reader in self._readers]:
+            raise ValueError(
+                "An earlier pipeline's replicas read this infeed on their own workers, so one with other replicas or "
+                "devices cannot share its position. Make the InfeedQueue with read_on_workers=False, or make another."
+            )
+        return self._readers
+
+    def _should_ship(self) -> bool:
+        can_ship = not self._is_settled and shipping.can_ship(self._dataset)
+        if self._read_on_workers is None:
+            return can_ship and (is_one_machine() or not shipping.reads_files(self._dataset))
+        if self._read_on_workers and not can_ship:
+            reason = "its initializer or another pipeline came first" if self._is_settled else shipping.CONDITIONS
+            raise ValueError(f"With read_on_workers=True replicas must read the infeed themselves, but {reason}.")
+        return self._read_on_workers
+
+    def _ship(self, devices: Sequence[str]) -> None:
+        self._readers = []
+        with tf.init_scope():
+            for index, device in enumerate(devices):
+                with tf.device(device):
+                    self._readers.append(Reader(shipping.share_of(self._dataset, len(devices), index), device))
+            self._initializer = tf.group([reader.initializer for reader in self._readers])
 
 
 class Store:
@@ -52,7 +103,7 @@ class Store:
 
     def __init__(self, structure: Any, tensors: Sequence[tf.Tensor], replicas: int, mode: OutfeedMode) -> None:
         self.structure, self.mode, self.packing = structure, mode, Packing(tensors)
-        self._pile, self._lock = Pile(self.packing.specs([replicas] if replicas > 1 else []), HOST), Lock(HOST)
+        self._pile, self._lock = Pile(self.packing.specs([replicas] if replicas > 1 else []), host()), Lock(host())
 
     def publish(self, entries: Sequence[tf.Tensor]) -> tf.Operation:
         """Append packed entries, stacked on a first axis."""
@@ -83,7 +134,7 @@ class Store:
 def _require_entry(size: tf.Tensor) -> tf.Tensor:
     # Callers expect a FailedPreconditionError. Reading a variable that was never set gives one, and quotes its name.
     with tf.name_scope(None):
-        unset = Scratch("Trying to get the last value from an empty outfeed queue", tf.int32, [], HOST)
+        unset = Scratch("Trying to get the last value from an empty outfeed queue", tf.int32, [], host())
     return tf.cond(size > 0, lambda: size, unset.read)
 
 
@@ -129,7 +180,7 @@ class Outfeed:
     def dequeue(self, wait_for_completion: bool) -> Any:
         store = self._required_store()
         locks = [built.lock for built in built_pipelines(tf.get_default_graph())] if wait_for_completion else []
-        with tf.name_scope("dequeue"), tf.device(HOST):
+        with tf.name_scope("dequeue"), tf.device(host()):
             finished = [op for lock in locks for op in lock.holding(lambda: [tf.no_op()])]
             with tf.control_dependencies(finished):
                 return store.take()

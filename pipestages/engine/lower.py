@@ -3,7 +3,7 @@
     lock, and clear what a failed run left
     for each step:
         read the weights, and compute what depends on them alone; reset the accumulators
-        side by side: one loop that deals out the infeed, and one loop for each device of each copy
+        side by side: loops that deal out the infeed, one for each device of each copy, and the couriers between them
         update, and commit
 
 These are version 1 loops and conditionals, which both TensorFlow 1.15 and 2 run in the same executor as the stages'
@@ -11,15 +11,16 @@ ops, with no function call and no added ordering between them.
 """
 
 from dataclasses import dataclass
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Sequence
 
 from pipestages.engine.accumulators import Reduction
 from pipestages.engine.copier import Copier
-from pipestages.engine.dataflow import Dataflow, Rate
+from pipestages.engine.dataflow import Dataflow
 from pipestages.engine.device_loop import DeviceLoops
-from pipestages.engine.feeds import HOST
+from pipestages.engine.feeds import Reader
 from pipestages.engine.kernels import Kernels
-from pipestages.engine.placement import Placement
+from pipestages.engine.loops import after, repeat
+from pipestages.engine.placement import Placement, host
 from pipestages.engine.randomness import Seeder, StepCounter
 from pipestages.engine.replicas import Divergence
 from pipestages.engine.resources import Resources
@@ -27,6 +28,7 @@ from pipestages.engine.segments import Program
 from pipestages.engine.storage import Lock
 from pipestages.engine.tables import Tables
 from pipestages.engine.update import Update
+from pipestages.engine.weights import Weights
 from pipestages.options import ReductionMethod
 from pipestages.schedule import Schedule
 from pipestages.spec import PipelineSpec
@@ -54,7 +56,9 @@ class Lowering:
         prefetch = spec.infeed.native.prefetch_depth if spec.infeed else 0
         self._resources = Resources(flow, program, reduction, self._slack(), prefetch)
         self._loops = DeviceLoops(flow, program, self._resources, Kernels(flow, spec))
-        self.step_counter, self.lock = StepCounter(HOST), Lock(HOST)
+        self.step_counter, self.lock = StepCounter(host()), Lock(host())
+        first_stages = [placement.name(0, copy) for copy in range(placement.copies)]
+        self._readers = spec.infeed.native.readers(first_stages) if self._resources.feeds else []
 
     def _slack(self) -> Optional[int]:
         """In the built-in schedules a stage is at most one micro-batch per stage ahead of a later one."""
@@ -65,11 +69,11 @@ class Lowering:
     def run(self) -> tf.Operation:
         rows = self._tables.rows(self._counts.micro_batches)
         # Snapshots come before any update. Runs from two threads would share the channels, so they take turns.
-        with tf.control_dependencies([*self._flow.trace.inputs, *self._flow.preconditions]):
+        with after([*self._flow.trace.inputs, *self._flow.preconditions]):
             return tf.group(self.lock.holding(lambda: [self._steps(rows)]))
 
     def _steps(self, rows: Dict[int, tf.Tensor]) -> tf.Tensor:
-        with tf.control_dependencies(self._resources.begin_run()):
+        with after(self._resources.begin_run()):
             first = tf.identity(self.step_counter.read())
         end = first + tf.cast(self._counts.steps, tf.int64)
         return tf.while_loop(
@@ -82,43 +86,38 @@ class Lowering:
         )
 
     def _step(self, step: tf.Tensor, rows: Dict[int, tf.Tensor]) -> tf.Tensor:
-        flow, shared = self._flow, Copier(self._flow, self._seeder, step)
-        scope = tf.get_default_graph().get_name_scope()
-        with tf.control_dependencies([step]):  # or the reads would not wait for the last step's update
-            for op in flow.at(Rate.STEP):
-                stage = flow.trace.origins[op].stage if op in flow.trace.origins else -1
-                with tf.name_scope(f"{scope}/stage_{stage}/once/" if stage >= 0 else f"{scope}/"):  # for errors
-                    shared.copy_beside_inputs(op)
-            ready = tf.group(self._resources.begin_step())
-            ends = self._feed()
-        ends += [shared.copies[op] for op in flow.at(Rate.STEP) if flow.effects(op).reads]
-        with tf.control_dependencies([step, ready]):
-            for copy in range(self._placement.copies):
-                ends += [
-                    self._loops.run(slots, rows[device], copy, shared) for device, slots in self._tables.slots.items()
-                ]
-        with tf.control_dependencies([tf.group(ends)]), tf.name_scope("update"):
-            done = Update(flow, self._program, self._resources, self._divergence, shared).run()
-        with tf.control_dependencies(done + ends):
-            counted = self.step_counter.write(step + 1)
+        flow, resources, shared = self._flow, self._resources, Copier(self._flow, self._seeder, step)
+        turns = self._counts.micro_batches * self._placement.fold
+        with after([step]):  # or the reads would not wait for the last step's update
+            weights = Weights(flow, self._placement, shared)
+            loops = [
+                (slots, rows[device], copy, weights.for_loop([self._program.segments[key] for key in slots], copy))
+                for copy in range(self._placement.copies)
+                for device, slots in self._tables.slots.items()
+            ]
+            ends = weights.reads + resources.couriers.carry(turns)
+            for number, reader in enumerate(self._readers):
+                ends.append(_deal(reader, resources.feeds[number :: len(self._readers)], turns))
+            with after(resources.begin_step() + weights.mirrored):
+                ends += [self._loops.run(*loop) for loop in loops]
+        with after(ends), tf.name_scope("update"):
+            done = Update(flow, self._program, resources, self._divergence, shared).run()
+            with after(done):
+                counted = self.step_counter.write(step + 1)
         with tf.control_dependencies([counted]):
             return step + 1
 
-    def _feed(self) -> List[tf.Tensor]:
-        """Deal one step's elements to the copies in turn. The end of the data fails here, and cancels the step."""
 
-        def deal(turn: tf.Tensor) -> tf.Tensor:
-            dealt: Any = turn
-            for feed in self._resources.feeds:
-                with tf.control_dependencies([dealt]):
-                    dealt = feed.put(self._spec.infeed.native.next_element())
+def _deal(reader: Reader, feeds: Sequence[Any], turns: Any) -> tf.Tensor:
+    """Deal one step's elements to `feeds` in turn. The end of the data fails here, and cancels the step."""
+
+    def deal(turn: tf.Tensor) -> List[tf.Tensor]:
+        dealt: Any = turn
+        for feed in feeds:
             with tf.control_dependencies([dealt]):
-                return turn + 1
+                dealt = feed.put(reader.next_element())
+        with tf.control_dependencies([dealt]):
+            return [turn + 1]
 
-        if not self._resources.feeds:
-            return []
-        with tf.device(HOST):
-            turns = self._counts.micro_batches * self._placement.fold
-            return [
-                tf.while_loop(lambda turn: turn < turns, deal, [0], parallel_iterations=1, back_prop=False, name="feed")
-            ]
+    with tf.device(reader.device):
+        return repeat(turns, deal, [], "feed")[0]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import List, Optional, Sequence, Tuple
 
+from pipestages import cluster
 from pipestages.spec import PipelineSpec
 from pipestages.tfcompat import tf
 
@@ -32,20 +33,57 @@ class Placement:
     def loops(self) -> int:
         return self.copies * len(set(self.stage_devices))
 
+    @property
+    def used(self) -> List[str]:
+        stages = range(len(self.stage_devices))
+        return list(dict.fromkeys(self.name(stage, copy) for copy in range(self.copies) for stage in stages))
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether the pipeline has tensors to send from one TensorFlow device to another."""
+        return len(self.used) > 1 or self.is_remote
+
+    @property
+    def is_remote(self) -> bool:
+        return any(map(worker_of, self.used))
+
     def name(self, stage: int, copy: int = 0) -> str:
+        """Where there are too few TensorFlow devices, neighbours share one, so that few boundaries cross."""
         width = max(self.stage_devices) + 1
-        return self.names[(copy * width + self.stage_devices[stage]) % len(self.names)]
+        wanted = self.copies * width
+        return self.names[(copy * width + self.stage_devices[stage]) * min(len(self.names), wanted) // wanted]
+
+
+def host() -> str:
+    """The CPU of the process that runs the user's program."""
+    joined = cluster.current()
+    return joined.host if joined else "/device:CPU:0"
+
+
+def is_one_machine() -> bool:
+    """Whether all workers are known to see the same files."""
+    joined = cluster.current()
+    return joined is not None and len({worker.address.rpartition(":")[0] for worker in joined.workers}) == 1
+
+
+def worker_of(device: str) -> str:
+    """The cluster's task that has `device`, or "" for this process."""
+    spec = tf.DeviceSpec.from_string(device)
+    return "" if spec.job in (None, "localhost") else f"/job:{spec.job}/task:{spec.task or 0}"
 
 
 def place(spec: PipelineSpec) -> Placement:
-    names = tuple(_canonical(name) for name in spec.devices or _machine_devices())
+    names = tuple(_canonical(name) for name in spec.devices or _available_devices())
     mapping = tuple(spec.flat_device_mapping)
     room = max(len(names) // (max(mapping) + 1), 1)
     copies = max(count for count in range(1, room + 1) if spec.replicas % count == 0)
     return Placement(names, mapping, copies, spec.replicas // copies)
 
 
-def _machine_devices() -> Sequence[str]:
+def _available_devices() -> Sequence[str]:
+    joined = cluster.current()
+    if joined:
+        return [device for worker in joined.workers for device in worker.devices]
     gpus: Optional[List[object]] = tf.config.experimental.get_visible_devices("GPU")
     return [f"/device:GPU:{index}" for index in range(len(gpus))] if gpus else [""]
 

@@ -1,24 +1,32 @@
 """Everything that a lowered pipeline keeps between segments, made once, outside its loops."""
 
-from typing import Any, Dict, List, Optional, Tuple, Union
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from pipestages.engine.accumulators import Accumulator, Reduction
 from pipestages.engine.collectors import Collector, LastValues, PaddedSumCollector, SumCollector
+from pipestages.engine.couriers import Couriers
 from pipestages.engine.dataflow import Dataflow
 from pipestages.engine.exchange import Exchange
 from pipestages.engine.marks import Enqueue
 from pipestages.engine.segments import Key, Program, Share
 from pipestages.engine.state import StageVariable
-from pipestages.engine.storage import Channel, Stash
+from pipestages.engine.storage import Stash, channel
 from pipestages.options import OutfeedMode, ReductionMethod
 from pipestages.tfcompat import tf
+
+
+class Link(NamedTuple):
+    """One segment puts to `entrance`, and another gets from `queue`. On one TensorFlow device, the two are the same."""
+
+    entrance: Any
+    queue: Any
 
 
 class Resources:
     """
     Attributes:
         feeds: for each copy, the channel of its infeed elements.
-        links: for each link, each copy's stash or channel.
+        links: for each link, each copy's two ends.
         weight: the sum of `loss_weight`, under a mean reduction.
         exchanges: by the segment that hands in the inputs.
     """
@@ -30,14 +38,15 @@ class Resources:
         self.placement, self.count = reduction.placement, reduction.count
         placement, trace, segments = self.placement, flow.trace, program.segments
         copies = range(placement.copies)
-        self.feeds = [Channel(trace.elements, placement.name(0, copy), prefetch) for copy in copies if trace.elements]
-        self.links: Dict[Tuple[Key, Key], List[Union[Stash, Channel]]] = {}
+        self.feeds = [channel(trace.elements, placement.name(0, copy), prefetch) for copy in copies if trace.elements]
+        self.couriers = Couriers()
+        self.links: Dict[Tuple[Key, Key], List[Link]] = {}
         for (source, target), tensors in program.links.items():
-            devices = [placement.name(target.stage, copy) for copy in copies]
             if placement.stage_devices[source.stage] != placement.stage_devices[target.stage]:
-                self.links[source, target] = [Channel(tensors, device, slack or -1) for device in devices]
+                self.links[source, target] = [self._link(tensors, source, target, copy, slack or -1) for copy in copies]
             elif tensors:
-                self.links[source, target] = [Stash(tensors, device) for device in devices]
+                stashes = [Stash(tensors, placement.name(target.stage, copy)) for copy in copies]
+                self.links[source, target] = [Link(stash, stash) for stash in stashes]
         self.accumulators: Dict[Share, Accumulator] = {
             share: Accumulator(
                 _accumulated(share.gradient.total, trace.loss_weight is not None), share.stage, reduction
@@ -51,24 +60,34 @@ class Resources:
             self.weight = Accumulator(tf.TensorSpec([], tf.float32), trace.last_stage, pooled)
         stages = {op: key.stage for key, segment in segments.items() for op in segment.ops}
         self.state = {handle: StageVariable(handle, stages[ops[0]], placement) for handle, ops in flow.state.items()}
-        self.exchanges = {key: Exchange(s.joins, key.stage, placement) for key, s in segments.items() if s.joins}
-        self.latest = {key: LastValues(s.latest, self.count, placement) for key, s in segments.items() if s.latest}
+        self.exchanges = {
+            key: Exchange(s.joins, key.stage, placement, self.couriers) for key, s in segments.items() if s.joins
+        }
+        self.latest = {
+            key: LastValues(s.latest, self.count, key.stage, placement) for key, s in segments.items() if s.latest
+        }
         homes = {enqueue: key for key, segment in segments.items() for enqueue in segment.enqueues}
         self.outfeeds = {enqueue: self._collector(enqueue, homes.get(enqueue)) for enqueue in trace.notes.enqueues}
 
+    def _link(self, tensors: Sequence[tf.Tensor], source: Key, target: Key, copy: int, capacity: int) -> Link:
+        sender, receiver = self.placement.name(source.stage, copy), self.placement.name(target.stage, copy)
+        queue = channel(tensors, receiver, capacity)
+        return Link(self.couriers.entrance(tensors, sender, receiver, queue, capacity), queue)
+
     def _collector(self, enqueue: Enqueue, home: Optional[Key]) -> Any:
         if home is None:  # the update's own
-            return Collector(enqueue.tensors, 1, self.placement)
+            return Collector(enqueue.tensors, 1, 0, self.placement)
         if not enqueue.accumulate:
-            return Collector(enqueue.tensors, self.count, self.placement, enqueue.store.mode is OutfeedMode.LAST)
+            last_only = enqueue.store.mode is OutfeedMode.LAST
+            return Collector(enqueue.tensors, self.count, home.stage, self.placement, last_only)
         if all(tensor.shape.is_fully_defined() for tensor in enqueue.tensors):
             return SumCollector(enqueue.tensors, home.stage, self.placement)
-        return PaddedSumCollector(enqueue.tensors, self.count, self.placement)
+        return PaddedSumCollector(enqueue.tensors, self.count, home.stage, self.placement)
 
     def begin_run(self) -> List[tf.Operation]:
         """Drop whatever a failed run left behind."""
-        queues = self.feeds + [queue for queues in self.links.values() for queue in queues]
-        others: List[Any] = [*self.exchanges.values(), *self.latest.values(), *self.outfeeds.values()]
+        queues = self.feeds + [link.queue for links in self.links.values() for link in links]
+        others: List[Any] = [self.couriers, *self.exchanges.values(), *self.latest.values(), *self.outfeeds.values()]
         return [queue.clear() for queue in queues] + [op for holder in others for op in holder.begin_run()]
 
     def begin_step(self) -> List[tf.Operation]:

@@ -19,7 +19,7 @@ def simplify(trace: Trace, effects: EffectFinder) -> None:
     in_stages = [op for op, origin in origins.items() if origin.phase is not Phase.UPDATE]
     written = {op.inputs[index] for op in in_stages for index in effects.of(op).writes}
     for op in in_stages:
-        with tf.device(op.device):
+        with tf.device("" if "_class" in op.node_def.attr else op.device):  # a lookup need not stay beside its table
             outputs = _from_static_shapes(op) or _gather_from_value(op, written) or _shuffle_by_sorting(op)
         for old, new in zip(op.outputs, outputs or ()):
             _adopt(new.op, op, trace)

@@ -3,8 +3,9 @@
 Everything here is made outside all loops, and used inside them.
 """
 
-from typing import Any, Callable, List, Sequence
+from typing import Any, Callable, List, Sequence, Union
 
+from pipestages.engine.loops import after
 from pipestages.tfcompat import tf
 
 
@@ -103,6 +104,28 @@ class Channel:
             return tf.while_loop(lambda left: left > 0, drop_one, [self.size()], back_prop=False, name="clear").op
 
 
+class Relay:
+    """A channel on a device that has no queues. The tensors stay on it, and only tickets for them pass its host."""
+
+    def __init__(self, like: Sequence[Any], device: str, capacity: int) -> None:
+        self._stash, self._tickets = Stash(like, device), Channel([], device, capacity)
+
+    def put(self, tensors: Sequence[tf.Tensor]) -> tf.Operation:
+        with tf.control_dependencies([self._stash.put(tensors)]):
+            return self._tickets.put([])
+
+    def get(self) -> List[tf.Tensor]:
+        with tf.control_dependencies(self._tickets.get()):
+            return self._stash.get()
+
+    def clear(self) -> tf.Operation:
+        return tf.group(self._stash.clear(), self._tickets.clear())
+
+
+def channel(like: Sequence[Any], device: str, capacity: int = -1) -> Union[Channel, Relay]:
+    return Relay(like, device, capacity) if like and host_of(device) != device else Channel(like, device, capacity)
+
+
 class Pile(Channel):
     """A channel that is filled and emptied many entries at a time. Entries of unequal size come out zero-padded."""
 
@@ -129,17 +152,16 @@ class Pile(Channel):
 
 class Lock:
     def __init__(self, device: str) -> None:
-        self._device = host_of(device)
-        with tf.init_scope(), tf.device(self._device):
+        with tf.init_scope(), tf.device(host_of(device)):
             self._mutex = tf.raw_ops.MutexV2(shared_name=unique_name("lock"))
 
     def holding(self, build: Callable[[], List[Any]]) -> List[Any]:
         """Make the ops or tensors of `build` run under the lock. A run that fails lets go of it too."""
-        with tf.device(self._device):
+        with self._mutex.graph.colocate_with(self._mutex):  # a key cannot leave its process
             key = tf.raw_ops.MutexLock(mutex=self._mutex)
-        with tf.control_dependencies([key]):
+        with after([key]):
             results = build()
-        with tf.control_dependencies(results), tf.device(self._device):
+        with tf.control_dependencies(results), self._mutex.graph.colocate_with(self._mutex):
             released = tf.raw_ops.ConsumeMutexLock(mutex_lock=key)
         with tf.control_dependencies([released]):
             return [released if isinstance(one, tf.Operation) else tf.identity(one) for one in results]

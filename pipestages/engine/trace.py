@@ -13,6 +13,7 @@ from pipestages.engine import marks
 from pipestages.engine.gradients import Gradient, trace_gradients
 from pipestages.engine.placement import Placement
 from pipestages.engine.recorder import Origin, Phase, Recorder
+from pipestages.engine.residence import settle_variables
 from pipestages.options import OptimizerFunctionOutput
 from pipestages.spec import Outputs, PipelineSpec, StageFunction, chosen_dtype
 from pipestages.tfcompat import nest, tf
@@ -60,6 +61,7 @@ def trace_pipeline(spec: PipelineSpec, placement: Placement) -> Trace:
         if spec.rewrite_forward:
             replacements, outputs = spec.rewrite_forward(list(trace.origins), outputs)
             trace.origins.update({new: trace.origins[old] for new, old in replacements.items()})
+        settle_variables(trace.origins, trace.inputs, placement, spec.divides_optimizer_state)
         last = Origin(Phase.FORWARD, trace.last_stage)
         if spec.training and spec.training.optimizer_stage:
             _trace_optimizer_stage(trace, spec.training.optimizer_stage, outputs, spec.outputs)

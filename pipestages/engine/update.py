@@ -14,10 +14,12 @@ from pipestages.engine.copier import Copier
 from pipestages.engine.dataflow import Dataflow, Rate, in_order
 from pipestages.engine.exchange import group_result
 from pipestages.engine.gradients import Gradient
+from pipestages.engine.loops import repeat
 from pipestages.engine.position import Position
 from pipestages.engine.replicas import Divergence
 from pipestages.engine.resources import Resources
 from pipestages.engine.segments import Program
+from pipestages.engine.weights import SharedReads
 from pipestages.tfcompat import tf
 
 
@@ -54,7 +56,7 @@ class Update:
         return applied + commits + [enqueue.store.publish(tensors) for enqueue, tensors in zip(enqueues, entries)]
 
     def _apply(self) -> List[Any]:
-        flow, differing = self._flow, self._divergence.ops
+        flow, differing, reads = self._flow, self._divergence.ops, SharedReads(self._flow, self._common)
         if self._placement.replicas == 1:
             self._bind_latest(self._common, 0)
         ends: List[Any] = []
@@ -64,12 +66,12 @@ class Update:
             passes += self._pass(joins, []) if joins else []
             for op in ops:
                 if op in self._group_sums and op not in differing:
-                    self._common.bind(op.outputs, [group_result(op, self._group_sums[op], 0)])
+                    self._common.bind(op.outputs, [self._group_result(op, 0)])
                 elif op in self._gradients and op not in differing:
                     self._common.bind(op.outputs, [self._total(self._gradients[op], None)])
                 elif op not in differing:
                     waits = any(need in differing or need in self._group_sums for need in flow.after[op])
-                    self._common.copy_beside_inputs(op, passes if waits else [])
+                    reads.copy(op, passes if waits else [])
                     if flow.effects(op).must_run or op in flow.trace.results:
                         ends.append(self._common.copies[op])
         return ends + passes
@@ -93,31 +95,26 @@ class Update:
             for copy in range(self._placement.copies):
                 at = Position.of(self._placement, copy, turn)
                 copier = self._replica(at, ops, enqueues)
-                sums = tuple(total + self._in_group(op, copier, at) for op, total in zip(joins, sums))
+                sums = tuple(self._add_to_group(total, op, copier, at) for op, total in zip(joins, sums))
                 done += [copier.copies[op] for op in ops if op not in joins]
                 done += [self._resources.outfeeds[one].put(copier.values(one.tensors), at) for one in enqueues]
             with tf.control_dependencies(done):
                 return [turn + 1, *sums]
 
-        start = [tf.constant(0)] + [tf.zeros([], op.inputs[0].dtype) for op in joins]
-        shapes = [tf.TensorShape([])] + [tf.TensorShape(None)] * len(joins)
-        end, *sums = tf.while_loop(
-            lambda turn, *_: turn < self._placement.fold,
-            lane,
-            start,
-            shapes,
-            parallel_iterations=1,
-            back_prop=False,
-            name="replicas",
-            return_same_structure=True,
-        )
+        end, *sums = repeat(self._placement.fold, lane, [tf.zeros([], op.inputs[0].dtype) for op in joins], "replicas")
         self._group_sums.update(zip(joins, sums))
         return [end]
 
-    def _in_group(self, op: tf.Operation, copier: Copier, at: Position) -> tf.Tensor:
-        value, size = copier.value(op.inputs[0])[None], marks.mark_of(op).number
+    def _add_to_group(self, sums: tf.Tensor, op: tf.Operation, copier: Copier, at: Position) -> tf.Tensor:
+        value, size = copier.value(op.inputs[0]), marks.mark_of(op).number
         groups = self._placement.replicas // size
-        return value if groups == 1 else tf.unsorted_segment_sum(value, [at.replica // size], groups)
+        with tf.device(value.device):
+            value = value[None]
+            return sums + (value if groups == 1 else tf.unsorted_segment_sum(value, [at.replica // size], groups))
+
+    def _group_result(self, op: tf.Operation, replica: Any) -> tf.Tensor:
+        with tf.device(self._group_sums[op].device):
+            return group_result(op, self._group_sums[op], replica)
 
     def _replica(self, at: Position, ops: Sequence[tf.Operation], enqueues: Sequence[marks.Enqueue]) -> Copier:
         """Compute, for one replica, what `ops` and `enqueues` need."""
@@ -131,7 +128,7 @@ class Update:
         wanted += [tensor.op for enqueue in enqueues for tensor in enqueue.tensors]
         for op in in_order(own(wanted), lambda op: [] if op in self._group_sums else own([t.op for t in op.inputs])):
             if op in self._group_sums:
-                copier.bind(op.outputs, [group_result(op, self._group_sums[op], at.replica)])
+                copier.bind(op.outputs, [self._group_result(op, at.replica)])
             elif op in self._gradients:
                 copier.bind(op.outputs, [self._total(self._gradients[op], at)])
             else:

@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from pipestages.optim.adamw import AdamW
     from pipestages.optim.clipping import ClipByGlobalNorm
     from pipestages.optim.decay import WeightDecay
+    from pipestages.optim.guards import loss_scale_state
     from pipestages.optim.lamb import LAMB
     from pipestages.optim.lars import LARS
-    from pipestages.optim.loss_scaling import LossScaleOptimizer, loss_scale_state
+    from pipestages.optim.loss_scaling import LossScaleOptimizer
 
 _HOMES = {
     "AdamW": "adamw",
@@ -26,7 +27,7 @@ _HOMES = {
     "LARS": "lars",
     "LossScaleOptimizer": "loss_scaling",
     "WeightDecay": "decay",
-    "loss_scale_state": "loss_scaling",
+    "loss_scale_state": "guards",
 }
 __all__ = [
     "AdamW",

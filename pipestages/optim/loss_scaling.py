@@ -2,11 +2,10 @@
 
 import copy
 import math
-from typing import Any, Callable, Dict, Iterable, Optional, Sequence, Union
+from typing import Any, Iterable, Sequence, Union
 
 from pipestages.collectives import CrossReplicaOptimizer
 from pipestages.errors import UserError
-from pipestages.markers import skip_step_if
 from pipestages.optim import settings
 from pipestages.optim.clipping import ClipByGlobalNorm
 from pipestages.optim.gradients import (
@@ -20,13 +19,13 @@ from pipestages.optim.gradients import (
     wide,
     widened,
 )
+from pipestages.optim.guards import guard_for
 from pipestages.optim.lars import LARS
 from pipestages.optim.moments import MomentOptimizer
-from pipestages.optim.scales import NON_FINITE, DynamicScale, LossScale, ScaleByStep
+from pipestages.optim.scales import LossScale
 from pipestages.tfcompat import tf
 from pipestages.wrapper import GradientPairs, OptimizerWrapper
 
-_SCOPE = "loss_scale/"
 # With these, a larger gradient and a smaller rate do not make up for each other.
 _NOT_LINEAR = (
     ClipByGlobalNorm,
@@ -74,8 +73,7 @@ class LossScaleOptimizer(OptimizerWrapper):
 
     def use_scale(self, scale: Union[float, LossScale]) -> None:
         """Replace the scale, before any gradient is computed."""
-        kinds: Dict[type, Callable[[Any], _Static]] = {DynamicScale: _Dynamic, ScaleByStep: _ByStep}
-        self._scale = kinds.get(type(scale), _Static)(scale)
+        self._guard = guard_for(scale)
         self.scale = scale
 
     @property
@@ -92,7 +90,7 @@ class LossScaleOptimizer(OptimizerWrapper):
         # The update sees only the last micro-batch's loss, and an infinite loss can have finite gradients. A NaN
         # scale carries the news through the accumulators and the replicas' mean.
         loss = wide(loss)
-        scale = tf.where(tf.reduce_all(tf.math.is_finite(loss)), self._scale.value(), math.nan)
+        scale = tf.where(tf.reduce_all(tf.math.is_finite(loss)), self._guard.value(), math.nan)
         return super().compute_gradients(times(loss, tf.stop_gradient(scale)), *args, **kwargs)
 
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> tf.Operation:
@@ -103,7 +101,7 @@ class LossScaleOptimizer(OptimizerWrapper):
             return CrossReplicaOptimizer(judge).apply_gradients(grads_and_vars, *args, **kwargs)
         pairs = widened(grads_and_vars)
         squares = squared_norms(pairs)
-        factor = self._gradient_scale * self._lr_scale / self._scale.value()
+        factor = self._gradient_scale * self._lr_scale / self._guard.value()
 
         def unscale(gradient: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
             return times(gradient, self._gradient_scale if name_matches(variable, self._unscaled) else factor)
@@ -113,89 +111,10 @@ class LossScaleOptimizer(OptimizerWrapper):
                 return self.opt.apply_measured(pairs, tf.add_n(gradients_of(squares)), factor, *args, **kwargs)
             return self.opt.apply_gradients(suited_to(self.opt, map_gradients(unscale, pairs)), *args, **kwargs)
 
-        return self._scale.guard(update, squares)
+        return self._guard.run(update, squares)
 
     def variables(self) -> Any:
-        return list(super().variables()) + [v for v in vars(self._scale).values() if isinstance(v, tf.Variable)]
-
-
-def loss_scale_state(graph: Optional[tf.Graph] = None) -> Dict[str, tf.Variable]:
-    """The loss scale's variables: `scale`, `good_steps` and `skipped_steps` if it is dynamic, `step` if by step."""
-    variables = (graph or tf.get_default_graph()).get_collection(tf.GraphKeys.GLOBAL_VARIABLES, _SCOPE)
-    return {variable.op.name[len(_SCOPE) :]: variable for variable in variables}
-
-
-class _Static:
-    def __init__(self, scale: Any) -> None:
-        self._value = settings.positive("loss_scaling", scale)
-
-    def value(self) -> Any:
-        return self._value
-
-    def guard(self, update: Callable[[], tf.Operation], squares: GradientPairs) -> tf.Operation:
-        """Run `update` if the gradients, which have these squared norms, are finite."""
-        with tf.control_dependencies(gradients_of(map_gradients(_checked, squares))):
-            return update()
-
-
-class _ByStep(_Static):
-    def __init__(self, scale: ScaleByStep) -> None:
-        self._scales = scale.scales
-        self._step = _state("step", 0)
-
-    def value(self) -> tf.Tensor:
-        begun = tf.reduce_sum(tf.cast(self._step >= tf.constant(list(self._scales)), tf.int32))
-        return tf.gather(list(self._scales.values()), begun - 1)
-
-    def guard(self, update: Callable[[], tf.Operation], squares: GradientPairs) -> tf.Operation:
-        with tf.control_dependencies([super().guard(update, squares)]):
-            return tf.group(self._step.assign_add(1, read_value=False))
-
-
-class _Dynamic(_Static):
-    def __init__(self, rule: DynamicScale) -> None:
-        self._rule = rule
-        self._scale = _state("scale", rule.initial)
-        self._good_steps = _state("good_steps", 0)
-        self._skipped_steps = _state("skipped_steps", 0)
-
-    def value(self) -> tf.Tensor:
-        return self._scale.read_value()
-
-    def guard(self, update: Callable[[], tf.Operation], squares: GradientPairs) -> tf.Operation:
-        finite = tf.math.is_finite(tf.add_n(gradients_of(squares)))
-        skip_step_if(tf.logical_not(finite))
-
-        def apply() -> tf.Tensor:
-            # Without the root scope, Adam's counters would be saved as cond/beta1_power.
-            with tf.get_default_graph().name_scope(None), tf.control_dependencies([update()]):
-                return tf.constant(True)
-
-        return self._adjust(tf.cond(finite, apply, lambda: tf.constant(False)))
-
-    def _adjust(self, applied: tf.Tensor) -> tf.Operation:
-        rule, scale = self._rule, self.value()
-        good_steps = tf.where(applied, self._good_steps + 1, 0)
-        grows = good_steps >= rule.growth_interval
-        scale = tf.where(applied, tf.where(grows, scale * rule.factor, scale), scale / rule.factor)
-        return tf.group(
-            self._scale.assign(tf.clip_by_value(scale, rule.minimum, rule.maximum), read_value=False),
-            self._good_steps.assign(tf.where(grows, 0, good_steps), read_value=False),
-            self._skipped_steps.assign_add(tf.where(applied, 0, 1), read_value=False),
-        )
-
-
-def _state(name: str, initial: Union[int, float]) -> tf.Variable:
-    with tf.init_scope(), tf.get_default_graph().name_scope(None):
-        return tf.Variable(initial, name=_SCOPE + name, trainable=False, use_resource=True)
-
-
-def _checked(square: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
-    return tf.debugging.check_numerics(
-        square,
-        f"{NON_FINITE} (first seen at {variable.name.rpartition(':')[0]}), so the step was not applied. "
-        "Check the data, lower the learning rate or the loss scale, or use dynamic loss scaling.",
-    )
+        return list(super().variables()) + [v for v in vars(self._guard).values() if isinstance(v, tf.Variable)]
 
 
 def _require_linear(optimizer: tf.train.Optimizer, lr_scale: float) -> None:

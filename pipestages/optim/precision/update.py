@@ -9,6 +9,7 @@ from pipestages.errors import UserError
 from pipestages.notices import report_once
 from pipestages.optim.adamw import AdamW
 from pipestages.optim.clipping import ClipByGlobalNorm
+from pipestages.optim.gradients import optimizers_in
 from pipestages.optim.loss_scaling import LossScaleOptimizer
 from pipestages.optim.precision import backward
 from pipestages.optim.precision.autocast import conversions
@@ -31,9 +32,9 @@ def adapted(policy: PrecisionPolicy, function: Callable[..., Any]) -> Callable[.
         if policy.autocast == "float16":
             result.opt = _with_loss_scale(result.opt)
         if policy.fused_adam is not None:
-            _fuse_adam(_chain(result.opt), policy.fused_adam)
+            _fuse_adam(optimizers_in(result.opt), policy.fused_adam)
         if policy.fused_clip_norm is not None:
-            _fuse_clipping(_chain(result.opt), policy.fused_clip_norm)
+            _fuse_clipping(optimizers_in(result.opt), policy.fused_clip_norm)
         if conversions(tf.get_default_graph()):
             result.opt = _Mending(result.opt)
         return result
@@ -53,15 +54,9 @@ class _Mending(OptimizerWrapper):
         return pairs
 
 
-def _chain(optimizer: Any) -> List[Any]:
-    """The optimizer and those inside it, from the outside in."""
-    inner = getattr(optimizer, "opt", None)
-    return [optimizer] + (_chain(inner) if isinstance(inner, tf.train.Optimizer) else [])
-
-
 def _with_loss_scale(optimizer: tf.train.Optimizer) -> tf.train.Optimizer:
     """Unscaled, small float16 gradients silently become zero. A scale that the user chose is kept."""
-    for link in _chain(optimizer):
+    for link in optimizers_in(optimizer):
         if isinstance(link, LossScaleOptimizer) and link.scale == 1:
             _check_gradients_untouched(link.opt)
             link.use_scale(DynamicScale())
@@ -71,14 +66,14 @@ def _with_loss_scale(optimizer: tf.train.Optimizer) -> tf.train.Optimizer:
         optimizer = copy.copy(optimizer)
         optimizer.opt = _with_loss_scale(optimizer.opt)
         return optimizer
-    if any(isinstance(link, CrossReplicaOptimizer) for link in _chain(optimizer)):
+    if any(isinstance(link, CrossReplicaOptimizer) for link in optimizers_in(optimizer)):
         raise UserError("float16 needs loss scaling, and that needs CrossReplicaOptimizer to be the outermost wrapper.")
     _check_gradients_untouched(optimizer)
     return LossScaleOptimizer(optimizer, DynamicScale())
 
 
 def _check_gradients_untouched(optimizer: tf.train.Optimizer) -> None:
-    for link in _chain(optimizer):
+    for link in optimizers_in(optimizer):
         if type(link).compute_gradients not in (
             tf.train.Optimizer.compute_gradients,
             OptimizerWrapper.compute_gradients,

@@ -1,0 +1,44 @@
+"""Version 1 loops that send between devices no more than their bodies do."""
+
+from typing import Any, Callable, ContextManager, List, Sequence
+
+from pipestages import tfcompat
+from pipestages.tfcompat import tf
+
+
+def after(needs: Sequence[Any]) -> ContextManager[None]:
+    """Control dependencies for code that makes loops.
+
+    TensorFlow feeds the output of an op that a loop waits for into every iteration, on every device. A group has none.
+    """
+    return tf.control_dependencies([tf.group(list(needs))])
+
+
+def repeat(
+    count: Any, body: Callable[..., Sequence[tf.Tensor]], start: Sequence[tf.Tensor], name: str, window: int = 1
+) -> List[tf.Tensor]:
+    """Call `body(turn, *values)`, which returns `turn + 1` and the new values, until `turn` is `count`.
+
+    Each value stays on the device that computes it, and may change its shape. Up to `window` turns run at once.
+    """
+    ends = tf.while_loop(
+        lambda turn, *_: turn < count,
+        lambda *values: list(body(*values)),
+        [tf.constant(0), *start],
+        [tf.TensorShape([])] + [tf.TensorShape(None)] * len(start),
+        parallel_iterations=window,
+        back_prop=False,
+        name=name,
+        return_same_structure=True,
+    )
+    for end in ends[1:]:
+        _keep_with_its_maker(end)
+    return ends
+
+
+def _keep_with_its_maker(end: tf.Tensor) -> None:
+    switch = end.op.inputs[0].op
+    merge = switch.inputs[0].op
+    enter, next_iteration = (tensor.op for tensor in merge.inputs)
+    for op in (enter, merge, switch, *switch.outputs[1].consumers(), next_iteration, end.op):
+        tfcompat.set_device(op, next_iteration.inputs[0].device)

@@ -1,0 +1,102 @@
+"""Moves variables and ops to the devices where they belong, where the scope that they were made in did not."""
+
+from collections import Counter
+from typing import Dict, Iterable, List, Mapping, Sequence, Set
+
+from pipestages import tfcompat
+from pipestages.engine.effects import VARIABLE_OPS, called_functions
+from pipestages.engine.placement import Placement, host
+from pipestages.engine.recorder import Origin
+from pipestages.tfcompat import NodeDef, tf
+
+PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+
+
+def settle_variables(
+    origins: Mapping[tf.Operation, Origin], inputs: Sequence[tf.Tensor], placement: Placement, divide: bool
+) -> None:
+    """Give each variable of the stages to the first that uses it, unless the user chose its device.
+
+    With `divide`, each trainable one goes to one copy of that stage, the largest first and to whichever holds least.
+    An optimizer keeps its state and does its work beside the variable, so this comes before the optimizer is traced.
+    """
+    if not placement.is_spread:
+        return
+    users = _first_users(origins, inputs)
+    divided = {variable.op for variable in tf.trainable_variables()} if divide else set()
+    held: Dict[str, int] = Counter()
+    moves = {}
+    for variable in sorted(users, key=lambda op: (-_bytes(op), op.name)):
+        homes = _homes(placement, users[variable])
+        if variable in divided and variable.device in ("", *homes):
+            moves[variable] = min(homes, key=held.__getitem__)
+            held[moves[variable]] += _bytes(variable)
+        elif not variable.device:
+            moves[variable] = homes[0]
+    _move({variable: device for variable, device in moves.items() if device != variable.device})
+
+
+def settle_ops(ops: Sequence[tf.Operation], placement: Placement) -> None:
+    """Put constants beside their users, which saves a message each, and Python calls where the program runs."""
+    for op in reversed(ops) if placement.is_spread else ():
+        if op.type in ("Const", "Fill") and not op.device:
+            devices = {user.device for user in op.outputs[0].consumers()}
+            tfcompat.set_device(op, devices.pop() if len(devices) == 1 else "")
+    for op in ops if placement.is_remote else ():
+        if any(node.op in PYTHON_OPS for node in nodes_within(op.graph, op.node_def)):
+            tfcompat.set_device(op, host())
+
+
+def nodes_within(graph: tf.Graph, node: NodeDef) -> Iterable[NodeDef]:
+    """`node`, and those of the functions that it calls, at any depth."""
+    yield node
+    for name in [node.op] + [function.name for function in called_functions(node)]:
+        definition = tfcompat.function_definition(graph, name)
+        for inner in definition.node_def if definition else ():
+            yield from nodes_within(graph, inner)
+
+
+def _first_users(origins: Mapping[tf.Operation, Origin], inputs: Sequence[tf.Tensor]) -> Dict[tf.Operation, int]:
+    users, seen = {}, {tensor.op for tensor in inputs}
+    for op, origin in sorted(origins.items(), key=lambda pair: pair[1].stage):
+        pending = [op]
+        while pending:
+            for source in {tensor.op for tensor in pending.pop().inputs} - seen:
+                seen.add(source)
+                if source.type in VARIABLE_OPS:
+                    users[source] = origin.stage
+                elif source not in origins:
+                    pending.append(source)
+    return users
+
+
+def _homes(placement: Placement, stage: int) -> List[str]:
+    homes = []
+    for copy in range(placement.copies):
+        with tf.device(placement.name(stage, copy)):
+            homes.append(tfcompat.current_device())
+    return homes
+
+
+def _bytes(variable: tf.Operation) -> int:
+    return (tf.TensorShape(variable.get_attr("shape")).num_elements() or 0) * variable.get_attr("dtype").size
+
+
+def _move(moves: Mapping[tf.Operation, str]) -> None:
+    """Take along what is tied to each variable, the ops that access it, and those that compute its first value."""
+    ties: Dict[bytes, List[tf.Operation]] = {}
+    for op in tf.get_default_graph().get_operations() if moves else ():
+        for group in op.colocation_groups():
+            ties.setdefault(group, []).append(op)
+    for variable, device in moves.items():
+        found: Set[tf.Operation] = set()
+        before, pending = variable.device, [variable]
+        while pending:
+            op = pending.pop()
+            if op not in found and op.type not in PYTHON_OPS:
+                found.add(op)
+                pending += ties.get(b"loc:@" + op.name.encode(), [])
+                near = op.outputs[0].consumers() if op.type in VARIABLE_OPS else [t.op for t in op.inputs]
+                pending += [one for one in near if one.device == before and one.name.startswith(variable.name + "/")]
+        for op in found:
+            tfcompat.set_device(op, device)
