@@ -1,5 +1,6 @@
 """BERT's config keys. They are Graphcore's wherever Graphcore has one."""
 
+import dataclasses
 from typing import Any
 
 from bert.config import ACTIVATIONS, BertConfig
@@ -58,7 +59,8 @@ _MODEL = (
 _PIPELINE = (
     Key("pipeline_stages", list_of(list_of(choice(*TOKENS))), role=Role.FREE),
     Key("device_mapping", list_of(integer(0)), role=Role.FREE),
-    *PLANNER_KEYS,
+    Key("layers_per_ipu", list_of(integer(-1)), role=Role.FREE),
+    *(dataclasses.replace(key, aliases=("ipus_per_replica",)) if key.name == "shards" else key for key in PLANNER_KEYS),
     Key("global_batch_size", integer(1)),
     Key(
         "recomputation_mode",

@@ -21,8 +21,7 @@ def model_tokens(depth: int, head: str, table_blocks: int = 1) -> List[str]:
 
 
 def even_stages(depth: int, head: str, count: int) -> List[List[str]]:
-    """At most `count` stages with equal shares of the encoder layers. Earlier stages take those left over."""
-    count = min(count, depth)
+    """`count` stages with equal shares of the encoder layers. Earlier stages take those left over."""
     stages = [["hid"] * (depth // count + (stage < depth % count)) for stage in range(count)]
     stages[0] = ["emb", "pos"] + stages[0]
     stages[-1] += model_tokens(0, head)[2:]
@@ -42,7 +41,10 @@ def check_layout(stages: Stages, devices: Optional[Sequence[int]], depth: int, h
     if not all(stages):
         raise UserError("pipeline_stages has an empty stage.")
     if tokens.count("hid") != depth:
-        raise UserError(f"pipeline_stages has {tokens.count('hid')} hid, but num_hidden_layers is {depth}.")
+        raise UserError(
+            f"pipeline_stages has {tokens.count('hid')} hid, but num_hidden_layers is {depth}. Change one of them, "
+            "or set pipeline_stages and device_mapping to null for equal shares."
+        )
     expected = model_tokens(depth, head, max(tokens.count("emb"), 1))
     if tokens != expected:
         raise UserError(

@@ -1,7 +1,8 @@
 """`build_network`: the whole model as one pipeline op, for programs that run their own loop."""
 
 import dataclasses
-from typing import Any, Mapping, Optional
+import enum
+from typing import Any, Dict, Mapping, Optional, Union
 
 import pipestages as ps
 from bert.config import BertConfig
@@ -15,7 +16,7 @@ def build_network(
     infeed: Any,
     outfeed: Any,
     iterations_per_step: int = 1,
-    bert_config: Optional[BertConfig] = None,
+    bert_config: Union[BertConfig, Mapping[str, Any], None] = None,
     opts: Optional[Mapping[str, Any]] = None,
     learning_rate: Any = None,
     is_training: bool = True,
@@ -28,19 +29,21 @@ def build_network(
             in pre-training then mlm_loss, nsp_loss, mlm_acc and nsp_acc, and last the learning rate. Inference
             enqueues a dict for each micro-batch, with one row per example.
         iterations_per_step: how many weight updates, or rounds of inference, one run of the op makes.
-        bert_config: the architecture. None takes it from `opts`.
+        bert_config: the architecture, or a mapping of its keys. It overrides `opts`.
         opts: config keys, such as the content of one of Graphcore's JSON files.
         learning_rate: a number or a float32 scalar tensor; needed only for training.
         is_training: false leaves out dropout and the optimizer.
     """
-    from bert.program import program  # Loads TensorFlow, which `import bert` must not.
+    from bert.program import program  # These load TensorFlow, which `import bert` must not.
+    from pipestages.run.runner import prepare_backend
 
     if is_training and learning_rate is None:
         raise UserError("build_network needs a learning_rate to train. For inference, pass is_training=False.")
-    architecture = {} if bert_config is None else dataclasses.asdict(bert_config)
-    config = resolve(Config.parse(KEYS, opts or {}, architecture))
+    named = {name: value.name if isinstance(value, enum.Enum) else value for name, value in (opts or {}).items()}
+    config = resolve(Config.parse(KEYS, named, _architecture(bert_config)))
     if config["pipeline_splits"]:
         raise UserError("build_network cannot plan its cuts. Give pipeline_stages, or use compose.auto_plan.")
+    prepare_backend(config)
     inference = Mode.EVAL if config["task"] == PRETRAINING else Mode.PREDICT
     built = program(config, Mode.TRAIN if is_training else inference, learning_rate)
     return ps.pipeline(
@@ -54,5 +57,15 @@ def build_network(
         device_mapping=built.device_mapping,
         pipeline_schedule=ps.PipelineSchedule.parse(config["pipeline_schedule"]),
         recompute=is_training and config["enable_recomputation"],
+        precision=ps.PrecisionPolicy.parse(config["precision_policy"]),
         **built.options,
     )
+
+
+def _architecture(bert_config: Any) -> Dict[str, Any]:
+    if isinstance(bert_config, BertConfig):  # Left unset, this activation would follow the conventions of `opts`.
+        activation = bert_config.feed_forward_act or bert_config.hidden_act
+        return {**dataclasses.asdict(bert_config), "feed_forward_act": activation}
+    if not isinstance(bert_config, (Mapping, type(None))):
+        raise UserError(f"bert_config must be a bert.BertConfig or a mapping, not a {type(bert_config).__name__}.")
+    return dict(bert_config or {})

@@ -8,12 +8,14 @@ from typing import Any, Dict, Optional
 
 from bert import layout
 from bert.config import BertConfig
+from bert.cuts import stages_and_devices
 from bert.data import glue_task
 from bert.keys import GLUE, PRETRAINING, SQUAD, UNUSED
 from bert.weights.description import checkpoint_settings
 from pipestages.errors import UserError
 from pipestages.notices import report_once
 from pipestages.run import Config
+from pipestages.run.keys import is_auto
 
 _TASK_OF_HEAD = {"nsp": PRETRAINING, "loc": SQUAD, "glu": GLUE, "glu_reg": GLUE}
 
@@ -33,7 +35,7 @@ _GRAPHCORE = {
 
 
 def resolve(config: Config) -> Config:
-    """Fills in every derived value and checks the keys against each other. Needs no data."""
+    """Fills in every derived value and checks the keys against each other. Needs no data, and may be repeated."""
     config = _fill(config, conventions="standard" if "model" in config.given else "graphcore")
     graphcore = config["conventions"] == "graphcore"
     config = _fill(config, **{**(_GRAPHCORE if graphcore else {}), **checkpoint_settings(config)})
@@ -73,13 +75,9 @@ def _implied_task(config: Config) -> str:
 def _with_layout(config: Config) -> Config:
     heads = {PRETRAINING: "nsp", SQUAD: "loc"}
     head = heads.get(config["task"]) or ("glu_reg" if label_count(config) == 1 else "glu")
-    depth = config["num_hidden_layers"]
-    if config["pipeline_stages"] is None:
-        count = len(config["device_mapping"]) if config["device_mapping"] else config["shards"]
-        config = config.replace(pipeline_stages=layout.even_stages(depth, head, count))
-    stages = config["pipeline_stages"]
-    layout.check_layout(stages, config["device_mapping"], depth, head)
-    return _fill(config, device_mapping=list(range(len(stages))))
+    stages, devices = stages_and_devices(config, head)
+    shards = config["shards"] if is_auto(config) else len(set(devices))
+    return config.replace(pipeline_stages=stages, device_mapping=devices, shards=shards)
 
 
 def _implied_clipping(config: Config) -> float:

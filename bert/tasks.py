@@ -8,10 +8,12 @@ from typing import Any, Dict, Optional, Sequence, Type
 import numpy as np
 
 from bert import data
+from bert.data.paths import find_files
 from bert.keys import GLUE, PRETRAINING, SQUAD
 from bert.settings import label_count
 from bert.vocabulary import load_tokenizer
 from pipestages.errors import UserError
+from pipestages.notices import report_once
 from pipestages.run import Config, Mode
 from pipestages.run.model import Arrays
 
@@ -85,10 +87,15 @@ class Pretraining(Task):
         }
 
     def _read(self, mode: Mode) -> Optional[data.Source]:
-        files = self._files(mode)
-        if files is None:
+        patterns = self._files(mode)
+        if patterns is None:
             return None
-        if not all(pattern.strip().lower().endswith(".txt") for pattern in files.split(",")):
+        # `python -m bert.data` writes both splits to one folder, and neither may leak into the other.
+        split = "train" if mode is Mode.TRAIN else "held-out"
+        files = find_files(patterns, f"{split}-*.tfrecord*", "*.tfrecord*", "*.txt")
+        if mode is Mode.TRAIN and any(Path(file).name.startswith("held-out-") for file in files):
+            report_once(f"train_file {patterns} takes in held-out records too, so their loss will flatter the model.")
+        if not all(file.lower().endswith(".txt") for file in files):
             return data.pretraining_records(files, self._shape)
         copies = self._config["duplicate_factor"] if mode is Mode.TRAIN else 1
         masking = data.Masking(duplicate_factor=copies)

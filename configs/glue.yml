@@ -6,7 +6,6 @@ task: GLUE
 seq_length: 128
 trim_padding: true
 
-shards: 2
 micro_batch_size: 8
 gradient_accumulation_count: 4
 

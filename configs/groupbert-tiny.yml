@@ -1,5 +1,5 @@
 # Pre-trains a two-layer GroupBERT. train_file is a .txt file, or records from `python -m bert.data pretraining`.
-#   pipestages train groupbert-tiny --set 'train_file=records/train-*' --set 'predict_file=records/held-out-*'
+#   pipestages train groupbert-tiny --set train_file=records --set predict_file=records
 model: bert
 task: pretraining
 groupbert: true

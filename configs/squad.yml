@@ -11,7 +11,6 @@ doc_stride: 128
 max_query_length: 64
 trim_padding: true
 
-shards: 2
 micro_batch_size: 1
 gradient_accumulation_count: 32
 

@@ -1,6 +1,7 @@
 """The config keys. They are Graphcore's wherever it has one; a default of None is filled in by `settings.resolve`."""
 
-from typing import Any
+import os
+from typing import Any, List
 
 from pipestages.run import PLANNER_KEYS, Key, Role, values
 from pipestages.values import boolean, choice, either, integer, list_of, number, text
@@ -13,6 +14,12 @@ def _positive(value: Any) -> float:
     if number(0)(value) == 0:
         raise ValueError("expected a number above 0")
     return number(0)(value)
+
+
+def _image_paths(value: Any) -> List[str]:
+    """As in any list, commas separate; but not those in the name of a file that exists."""
+    is_one = isinstance(value, str) and os.path.exists(values.path(value))
+    return list_of(values.path)([value] if is_one else value)
 
 
 def _unsupported_averaging(value: Any) -> None:
@@ -36,7 +43,7 @@ _DATA = (
     Key("dataset", choice(*DATASETS)),
     Key("data_dir", values.path, role=Role.FREE),
     Key("generated_data", boolean, False, aliases=("synthetic_data",)),
-    Key("predict_file", list_of(values.path), role=Role.FREE, aliases=("images",)),
+    Key("predict_file", _image_paths, role=Role.FREE, aliases=("images",)),
     Key("num_classes", integer(2, 10**6)),
     Key("class_names", list_of(text)),
     Key("image_size", integer(4, 4096)),
@@ -51,7 +58,7 @@ _DATA = (
 
 _LAYOUT = (
     Key("micro_batch_size", integer(1)),
-    *PLANNER_KEYS,
+    *PLANNER_KEYS,  # Two of them are replaced below, since cuts may also be named.
     Key("pipeline", boolean, True, Role.FREE),
     Key("pipeline_splits", list_of(text), (), Role.FREE),
     Key("shards", integer(1), role=Role.FREE),

@@ -1,19 +1,15 @@
 """ResNet as the command line runs it."""
 
 import functools
-import json
 from pathlib import Path
 from typing import Any, Callable, Dict, Optional, Sequence
 
-import numpy as np
-
 from pipestages import compose
-from pipestages.files import atomic_write
 from pipestages.optim import rates
 from pipestages.run import Config, Examples, Mode, Model, Program, hub
 from pipestages.run.model import Arrays, Shapes
 from pipestages.tfcompat import tf
-from resnet import pretrained, settings
+from resnet import labels, pretrained, settings
 from resnet.data import folders
 from resnet.data.catalogue import DATASETS, open_source
 from resnet.data.source import MissingData, Source
@@ -23,7 +19,6 @@ from resnet.loss import example_scores
 from resnet.network import ResNet
 from resnet.training import FIELDS, OUTPUTS, training_arguments
 
-PREDICTIONS_VERSION = 1
 _LOGGED = ["loss", "accuracy"]
 _GENERATED_EPOCH = 10_000  # Examples in an epoch of generated data that stands for a folder of unknown size.
 
@@ -103,19 +98,9 @@ class ResNetModel(Model):
     def write_predictions(self, outputs: Arrays, folder: Path) -> Path:
         """Writes each image's five likeliest classes to predictions.json, and the logits beside it."""
         super().write_predictions(outputs, folder)
-        source, names = self._source(Mode.PREDICT), self._class_names()
-        rows = []
-        for index, logits in enumerate(outputs["logits"]):
-            shares = np.exp(logits.astype(np.float64) - logits.max())
-            best = [
-                {"class": int(place), "label": names[place], "probability": shares[place] / shares.sum()}
-                for place in np.argsort(-logits, kind="stable")[:5]
-            ]
-            origin = {"file": source.paths[index]} if isinstance(source, folders.Files) else {"index": index}
-            rows.append({**origin, **best[0], "runners_up": best[1:]})
-        with atomic_write(folder / "predictions.json") as file:
-            json.dump({"format_version": PREDICTIONS_VERSION, "predictions": rows}, file, indent=2)
-        return folder / "predictions.json"
+        source = self._source(Mode.PREDICT)
+        files = source.paths if isinstance(source, folders.Files) else None
+        return labels.report(outputs["logits"], self._class_names(), files, folder)
 
     def _source(self, mode: Mode) -> Optional[Source]:
         """The examples of a mode, opened once. None for generated data, or where there is nothing to evaluate."""

@@ -50,8 +50,10 @@ def resolve(config: Config) -> Config:
 
 def from_opts(opts: Mapping[str, Any]) -> Config:
     """A completed config from a script's options, which may hold keys of the script's own."""
-    names = {"seed", "replicas", "pipeline_schedule", *(key.name for key in KEYS)}
-    return resolve(Config.parse(KEYS, {name: value for name, value in opts.items() if name in names}))
+    names = {"seed", "replicas", *(key.name for key in KEYS)}
+    schedule = opts.get("pipeline_schedule")  # In a script it may be a member of the enum, or a table.
+    named = {"pipeline_schedule": getattr(schedule, "name", schedule if isinstance(schedule, str) else None)}
+    return resolve(Config.parse(KEYS, {name: value for name, value in opts.items() if name in names}, named))
 
 
 def architecture(config: Mapping[str, Any]) -> Architecture:
@@ -109,13 +111,18 @@ def _layout(config: Config) -> Dict[str, Any]:
 
 
 def _devices(splits: int, shards: Any, schedule: str) -> List[int]:
-    if shards in (None, splits + 1):
-        return list(range(splits + 1))
-    if shards == 1 and schedule == "Sequential":
-        return [0] * (splits + 1)
+    """A device for each stage. With fewer shards than stages, the schedule may imply which stages share one."""
+    stages = splits + 1
+    if shards in (None, stages):
+        return list(range(stages))
+    if (shards == 1 and schedule == "Sequential") or (shards < stages and schedule == "Looped"):
+        return [stage % shards for stage in range(stages)]
+    if stages == 2 * shards and schedule == "ZeroBubbleV":
+        return [*range(shards), *reversed(range(shards))]
     raise UserError(
         f"shards is {shards}, which needs {shards - 1} pipeline_splits, but there are {splits}. Change either. To put "
-        "several stages on one device, set device_mapping, or shards=1 with pipeline_schedule=Sequential."
+        "several stages on one device, set device_mapping, or a pipeline_schedule that implies one: Sequential with "
+        "shards=1, Looped, or ZeroBubbleV with two stages for each shard."
     )
 
 
@@ -140,6 +147,7 @@ def _report_unused(config: Config) -> None:
         ("BN_span", "group_norm", config["group_norm"] and config["BN_span"] > 1),
         ("normalise_input", "model_family", cifar),
         ("crop_padding", "model_family", not cifar),
+        ("mixup_alpha cutmix_lambda", "generated_data", config["generated_data"]),
         ("data_dir", "dataset", config["dataset"] == "digits"),
         ("momentum", "optimiser", optimiser == "SGD"),
         ("rmsprop_decay rmsprop_epsilon", "optimiser", optimiser != "RMSprop"),

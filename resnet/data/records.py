@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from pipestages.errors import UserError
 from pipestages.notices import report_once
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import read_record, tf
 from resnet.data.pictures import decode
 from resnet.data.source import Images, Source, find_files
 
@@ -30,14 +30,14 @@ def open_records(data_dir: Path, training: bool, classes: int) -> Source:
 
 
 class Records(Source):
-    """TensorFlow's own reader only goes forward, so this one first notes where each record lies."""
+    """A TFRecord file has no index, so this first notes where each record lies."""
 
     def __init__(self, paths: Sequence[Path], classes: int) -> None:
         self._paths = paths
         self._classes = classes
         with ThreadPoolExecutor(16) as pool:
-            self._spans = list(pool.map(_spans, paths))
-        self._starts = np.cumsum([0] + [len(spans) for spans in self._spans])
+            self._offsets = list(pool.map(_offsets, paths))
+        self._starts = np.cumsum([0] + [len(offsets) for offsets in self._offsets])
         if not len(self):
             raise UserError(f"{paths[0]} and the files beside it hold no records.")
 
@@ -51,11 +51,12 @@ class Records(Source):
     def _example(self, index: int) -> Tuple[Any, int]:
         shard = int(np.searchsorted(self._starts, index, side="right")) - 1
         number = index - self._starts[shard]
-        offset, length = self._spans[shard][number]
         origin = f"{self._paths[shard]}, record {number + 1}"
-        with open(self._paths[shard], "rb", buffering=0) as file:
-            file.seek(offset)
-            encoded, label = _parse(file.read(length), origin)
+        try:
+            record = read_record(str(self._paths[shard]), int(self._offsets[shard][number]))
+        except (tf.errors.OpError, IndexError) as error:
+            raise UserError(f"{origin} is damaged or gone: {getattr(error, 'message', error)}") from None
+        encoded, label = _parse(record, origin)
         if not 1 <= label <= self._classes:
             raise UserError(f"{origin} has the label {label}, but these labels run from 1 to {self._classes}.")
         return decode(io.BytesIO(encoded), origin), label - 1
@@ -69,9 +70,9 @@ def _parse(record: bytes, origin: str) -> Tuple[bytes, int]:
         raise UserError(f"{origin} is not a tf.train.Example with image/encoded and image/class/label.") from None
 
 
-def _spans(path: Path) -> np.ndarray:
-    """The offset and length of each record's data."""
-    spans, position = [], 0
+def _offsets(path: Path) -> np.ndarray:
+    """Where each record begins."""
+    offsets, position = [], 0
     try:
         size = path.stat().st_size
         with open(path, "rb", buffering=0) as file:
@@ -80,10 +81,10 @@ def _spans(path: Path) -> np.ndarray:
                 length = _HEADER.unpack(file.read(_HEADER.size))[0]
                 if position + _HEADER.size + length + _FOOTER_BYTES > size:
                     break
-                spans.append((position + _HEADER.size, length))
+                offsets.append(position)
                 position += _HEADER.size + length + _FOOTER_BYTES
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if position != size:
-        raise UserError(f"{path}, record {len(spans) + 1}: the file is cut short, compressed, or not a TFRecord file.")
-    return np.array(spans, np.int64).reshape(-1, 2)
+        raise UserError(f"{path}, record {len(offsets) + 1}: the file is cut short, compressed, or not of TFRecords.")
+    return np.array(offsets, np.int64)

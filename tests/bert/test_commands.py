@@ -6,8 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from pipestages.run import hub, training
+from bert.data.__main__ import main as prepare_data
+from pipestages.run import Mode, hub, training
 from pipestages.run.cli import main
+from pipestages.run.job import load_model
 from pipestages.run.weights import read_weights
 from tests.bert.helpers import TINY
 
@@ -94,6 +96,23 @@ def test_phase_two_goes_on_from_phase_one(folder, capsys):
     (folder / "other.txt").write_text(VOCABULARY.replace("w1\nw2", "w2\nw1"))
     run("train", "three", {**second, "vocab_file": "other.txt"}, status=2)
     assert "other.txt has 'w2' where its vocabulary has 'w1'" in capsys.readouterr().err
+
+
+def test_a_folder_of_records_keeps_its_splits_apart(folder, capsys, caplog):
+    def count(mode, files):
+        model = load_model(SHARED, {"train_file": files, "predict_file": files, "duplicate_factor": 1})
+        return len(model._task.source(mode))
+
+    (folder / "text").mkdir()
+    (folder / "text/a.txt").write_text("\n\n".join("\n".join([f"{word} {word}"] * 9) for word in WORDS[:8]))
+    shape = ["--seq-length", "12", "--max-predictions-per-seq", "3", "--held-out", "0.25"]
+    assert prepare_data(["pretraining", "text", "--vocab-file", "vocab.txt", "--output", "records", *shape]) == 0
+    held_out, train = (int(line.split()[0]) for line in capsys.readouterr().out.splitlines()[:2])
+    assert (count(Mode.TRAIN, "records"), count(Mode.EVAL, "records")) == (train, held_out)
+    assert "held-out records too" not in caplog.text
+    assert count(Mode.TRAIN, "records/*") == train + held_out
+    assert "held-out records too" in caplog.text
+    assert count(Mode.TRAIN, "text") == count(Mode.TRAIN, "text/a.txt,")
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_training_leaves_the_weights_of_a_plain_loop(settings):
 
 def test_inference_takes_the_architecture_from_bert_config(caplog):
     caplog.set_level(logging.INFO)
-    config = tiny(task="squad").config
+    config = tiny(task="squad", hidden_act="relu").config
     arrays = examples(config)
     opts = {"task": "SQuAD", "seq_length": 12, "gradient_accumulation_count": 2, "device_mapping": [1, 0]}
     outfed, _ = pipelined(opts, arrays, is_training=False, bert_config=bert.BertConfig.from_settings(config))
@@ -88,10 +88,11 @@ def test_inference_takes_the_architecture_from_bert_config(caplog):
     assert "Stage 1 is on device 0: hid1, loc" in caplog.text
 
 
-def test_hardware_options_reach_the_pipeline(monkeypatch):
+def test_options_reach_the_pipeline(monkeypatch, caplog):
     monkeypatch.setattr(ps, "pipeline", lambda stages, **keywords: keywords, raising=False)
     opts = {"available_memory_proportion": ["0.1", 0.2], "partials_type": "half", "variable_offloading": False}
-    opts["recomputation_mode"] = "RecomputeThenBackpropagate"
+    opts.update(recomputation_mode="RecomputeThenBackpropagate", pipeline_schedule=ps.PipelineSchedule.Grouped)
+    opts.update(precision_policy="float16")
     keywords = bert.build_network(None, None, opts={**TINY, **TIED, **opts}, learning_rate=RATE)
     for direction in ("forward", "backward"):
         options = keywords[f"{direction}_propagation_stages_poplar_options"]
@@ -99,6 +100,9 @@ def test_hardware_options_reach_the_pipeline(monkeypatch):
         assert {stage.convolution_options["partialsType"] for stage in options} == {"half"}
     assert keywords["offload_weight_update_variables"] is False
     assert keywords["recomputation_mode"] is ps.RecomputationMode.RecomputeThenBackpropagate
+    assert keywords["pipeline_schedule"] is ps.PipelineSchedule.Grouped
+    assert keywords["precision"].autocast == "float16"
+    assert caplog.text.count("no effect on this back end: available_memory_proportion, partials_type") == 1
 
 
 def test_new_weights_depend_on_the_seed_and_not_on_the_cuts():
@@ -116,6 +120,10 @@ def test_new_weights_depend_on_the_seed_and_not_on_the_cuts():
     assert not np.allclose(weights["cls/predictions/transform/dense/kernel"], weights[name])
 
 
-def test_training_needs_a_rate():
+def test_bad_arguments_are_named():
     with pytest.raises(UserError, match="needs a learning_rate"):
         bert.build_network(None, None, opts=TINY)
+    with pytest.raises(UserError, match="BertConfig or a mapping, not a str"):
+        bert.build_network(None, None, bert_config="bert_config.json", is_training=False)
+    with pytest.raises(UserError, match=r"hidden_size \(9\) must be a multiple"):
+        bert.build_network(None, None, bert_config={"hidden_size": 9}, opts=TINY, is_training=False)

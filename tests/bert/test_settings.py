@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from bert.settings import resolve
 from pipestages.errors import UserError
 from pipestages.run import Mode
 from pipestages.run.cli import main
@@ -30,6 +31,12 @@ from tests.bert.helpers import tiny
         ({"pipeline_stages": [["emb", "pos", "hid", "hid", "glu"]], "task_name": "stsb"}, "needs .* glu_reg"),
         ({"pipeline_stages": [[], ["emb", "pos", "hid", "hid", "loc"]]}, "an empty stage"),
         ({"pipeline_stages": [["emb", "pos", "hid", "hid", "loc"]], "device_mapping": [0, 1]}, "2 devices, but .* 1"),
+        ({"pipeline_stages": [["emb", "pos", "hid", "hid", "loc"]], "shards": 2}, "shards is 2, but .* use 1"),
+        ({"device_mapping": [0, 1], "shards": 3}, "shards is 3, but .* use 2"),
+        ({"shards": 3}, "3 stages .* num_hidden_layers is 2"),
+        ({"device_mapping": [0, 1, 0]}, "3 stages .* num_hidden_layers is 2"),
+        ({"layers_per_ipu": [1, 1], "device_mapping": [1, 0]}, "layers_per_ipu and device_mapping"),
+        ({"layers_per_ipu": [1, 1], "ipus_per_replica": 4}, "2 entries, but ipus_per_replica is 4"),
         ({"global_batch_size": 9, "micro_batch_size": 2}, "must be a multiple"),
         ({"global_batch_size": 8, "gradient_accumulation_count": 4}, "Remove one of the two"),
         ({"lr_schedule": "custom"}, "lr_schedule_by_step"),
@@ -62,6 +69,23 @@ def test_stages_default_to_equal_shares():
     assert config["pipeline_stages"] == [["emb", "pos", "hid", "hid"], ["hid", "hid"], ["hid", "loc"]]
     assert config["device_mapping"] == [0, 1, 2]
     assert tiny(task="squad", num_hidden_layers=1).config["pipeline_stages"] == [["emb", "pos", "hid", "loc"]]
+
+
+@pytest.mark.parametrize(
+    "settings, layers, devices",
+    [
+        ({"layers_per_ipu": [0, 1, -1], "ipus_per_replica": 3}, [0, 1, 3], [0, 1, 2]),
+        ({"layers_per_ipu": [-1]}, [2, 2], [0, 1]),
+        ({"pipeline_schedule": "Looped"}, [1, 1, 1, 1], [0, 1, 0, 1]),
+        ({"pipeline_schedule": "ZeroBubbleV"}, [1, 1, 1, 1], [0, 1, 1, 0]),
+        ({"pipeline_schedule": "ZeroBubbleV", "num_hidden_layers": 3}, [2, 1], [0, 0]),
+    ],
+)
+def test_other_ways_to_cut(settings, layers, devices):
+    config = tiny(**{"num_hidden_layers": 4, **settings}).config
+    assert [stage.count("hid") for stage in config["pipeline_stages"]] == layers
+    assert config["device_mapping"] == devices
+    assert resolve(config) == config == load_model(config).config  # As `verify` does, and as `plan` prints it.
 
 
 def test_ipus_get_fixed_shapes_and_stochastic_rounding(monkeypatch, caplog):

@@ -35,7 +35,7 @@ def stripes(tmp_path):
     return {**folder, "micro_batch_size": 8, "gradient_accumulation_count": 2, "abs_learning_rate": 0.05}
 
 
-def test_a_model_trained_on_folders_labels_new_files(tmp_path, stripes):
+def test_a_model_trained_on_folders_labels_new_files(tmp_path, stripes, capsys):
     across = striped(24, seed=9)[..., 0]
     write_image(tmp_path / "new" / "a.png", across.T)
     write_image(tmp_path / "new" / "b.png", across)
@@ -44,6 +44,7 @@ def test_a_model_trained_on_folders_labels_new_files(tmp_path, stripes):
     rows = json.loads((tmp_path / "run" / "predictions.json").read_text())["predictions"]
     assert [(row["file"][-5:], row["label"]) for row in rows] == [("a.png", "down"), ("b.png", "across")]
     assert rows[0]["probability"] + rows[0]["runners_up"][0]["probability"] == pytest.approx(1)
+    assert "b.png  across  " in capsys.readouterr().out
 
 
 def test_resume_is_exact_with_augmentation_and_mixing(tmp_path, stripes):

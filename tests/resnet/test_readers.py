@@ -114,6 +114,16 @@ def test_a_damaged_record_is_named(tmp_path, image, label, cut, message):
         everything(records.open_records(tmp_path, False, 1000))
 
 
+def test_a_changed_label_is_caught_by_the_record_s_checksum(tmp_path):
+    path = tmp_path / "train-00000-of-00001"
+    write_records(path, [(encoded(noise(4, 4, 3)), label) for label in (1, 99)])
+    path.write_bytes(path.read_bytes().replace(b"\x0a\x01\x63", b"\x0a\x01\x62"))
+    source = records.open_records(tmp_path, True, 1000)
+    assert source.read(np.array([0]))[1].tolist() == [0]
+    with pytest.raises(UserError, match="record 2 is damaged"):
+        source.read(np.array([1]))
+
+
 def test_missing_record_files_are_reported(tmp_path, caplog):
     write_records(tmp_path / "train-00000-of-01024", [(b"", 1)])
     records.open_records(tmp_path, True, 1000)

@@ -28,10 +28,13 @@ def test_defaults_follow_the_family():
         ({"shards": 1, "pipeline_schedule": "sequential"}, [0, 0, 0]),
         ({"device_mapping": [0, 1, 0]}, [0, 1, 0]),
         ({"pipeline": False}, [0]),
+        ({"shards": 2, "pipeline_schedule": "Looped"}, [0, 1, 0]),
+        ({"shards": 2, "pipeline_schedule": "ZeroBubbleV", "pipeline_splits": ["stage1/unit1", *SPLITS]}, [0, 1, 1, 0]),
     ],
 )
 def test_stages_are_placed_by_shards_or_by_device_mapping(settings, devices):
-    assert list(model_of(pipeline_splits=SPLITS, **settings).program(Mode.EVAL, None).device_mapping) == devices
+    model = model_of(**{"pipeline_splits": SPLITS, **settings})
+    assert list(model.program(Mode.EVAL, None).device_mapping) == devices
 
 
 @pytest.mark.parametrize(
@@ -41,6 +44,7 @@ def test_stages_are_placed_by_shards_or_by_device_mapping(settings, devices):
         ({"model_size": 50}, "depths 8, 11, 14, 20"),
         ({"shards": 2, "pipeline_splits": SPLITS}, "needs 1 pipeline_splits, but there are 2"),
         ({"shards": 1, "pipeline_splits": SPLITS}, "Sequential"),
+        ({"shards": 2, "pipeline_splits": SPLITS, "pipeline_schedule": "ZeroBubbleV"}, "two stages for each shard"),
         ({"device_mapping": [0, 1], "pipeline_splits": SPLITS}, "3 stages, but device_mapping lists 2"),
         ({"batch_norm": True, "group_norm": True}, "Exactly one"),
         ({"group_norm": True, "groups": 32}, "16 channels"),
@@ -57,8 +61,15 @@ def test_contradictions_are_refused(settings, message):
 
 
 def test_a_key_that_another_disables_is_reported(caplog):
-    model_of(momentum=0.5)
+    model_of(momentum=0.5, generated_data=True, mixup_alpha=0.2)
+    assert "No effect while generated_data is True: mixup_alpha." in caplog.text
     assert "No effect while optimiser is SGD: momentum." in caplog.text
+
+
+def test_a_comma_separates_images_unless_it_is_in_a_file_s_name(tmp_path):
+    (tmp_path / "Paris, 2019.jpg").touch()
+    assert len(model_of(predict_file=str(tmp_path / "Paris, 2019.jpg")).config["predict_file"]) == 1
+    assert model_of(predict_file="a.jpg,b.jpg").config["predict_file"] == ["a.jpg", "b.jpg"]
 
 
 def test_an_epoch_is_as_long_as_the_data_or_else_as_published(tmp_path):

@@ -109,9 +109,17 @@ def test_each_optimizer_and_the_moving_statistics_match_a_loop_by_hand(opts, rul
 
 def test_a_resnet_in_three_stages_matches_a_loop_by_hand():
     opts = {"dataset": "digits", "model_size": 8, "label_smoothing": 0.1}
+    opts.update(pipeline_schedule=ps.PipelineSchedule.Grouped)
     opts.update(pipeline_depth=3, weight_decay=DECAY, wd_exclude=["beta"], loss_scaling=8)
     variables, _ = pipelined({**opts, "pipeline_splits": ["stage1/unit1/relu", "stage3/unit1"]}, resnet.staged_model)
     assert_same(variables, by_hand(opts, sgd, 3, resnet.staged_model))
+
+
+def test_a_precision_policy_rounds_the_step_and_leaves_the_decay_unscaled():
+    opts = {"pipeline_depth": 4, "loss_scaling": 128, "weight_decay": DECAY, "wd_exclude": ["beta"]}
+    variables, expected = pipelined({**opts, "precision_policy": "float16"})[0], by_hand(opts, sgd, 4)
+    errors = [np.abs(variables[name] - expected[name]).max() for name in expected]
+    assert 1e-6 < max(errors) < 1e-3
 
 
 def test_batch_norm_over_two_replicas_is_batch_norm_over_twice_the_images():

@@ -1,0 +1,63 @@
+"""Where a config cuts the model: by `pipeline_stages`, by `layers_per_ipu`, or into equal shares."""
+
+import itertools
+from typing import List, Tuple
+
+from bert import layout
+from pipestages.errors import UserError
+from pipestages.run import Config
+from pipestages.run.keys import is_auto
+
+Cuts = Tuple[layout.Stages, List[int]]
+
+
+def stages_and_devices(config: Config, head: str) -> Cuts:
+    """`head` is the token of the last layer. Under `pipeline_splits: auto` the planner later replaces the result."""
+    if config["layers_per_ipu"] is not None:
+        return _by_layers_per_ipu(config, head)
+    stages, devices, depth = config["pipeline_stages"], config["device_mapping"], config["num_hidden_layers"]
+    if stages is None:
+        devices = devices or _implied_devices(config)
+        if len(devices) > depth:
+            raise UserError(
+                f"{len(devices)} stages with equal shares need as many encoder layers, but num_hidden_layers is "
+                f"{depth}. Use fewer devices, or give pipeline_stages."
+            )
+        stages = layout.even_stages(depth, head, len(devices))
+    layout.check_layout(stages, devices, depth, head)
+    devices = devices or list(range(len(stages)))
+    if _binds_shards(config) and config["shards"] != len(set(devices)):
+        raise UserError(
+            f"shards is {config['shards']}, but pipeline_stages and device_mapping use {len(set(devices))}. "
+            "Remove shards, or set those two to null for equal shares."
+        )
+    return stages, devices
+
+
+def _binds_shards(config: Config) -> bool:
+    """Left at its default, or given to the planner, `shards` is only an upper limit."""
+    return "shards" in config.given and not is_auto(config)
+
+
+def _implied_devices(config: Config) -> List[int]:
+    """The device of each stage. The schedules over virtual stages get two on each device."""
+    schedule, shards, depth = config["pipeline_schedule"], config["shards"], config["num_hidden_layers"]
+    laps = 2 if schedule in ("Looped", "ZeroBubbleV") and depth > 1 else 1
+    lap = list(range(shards if _binds_shards(config) else min(shards, depth // laps)))
+    return lap + (lap[::-1] if schedule == "ZeroBubbleV" else lap) * (laps - 1)
+
+
+def _by_layers_per_ipu(config: Config, head: str) -> Cuts:
+    from pipestages.compose.shares import layer_devices  # Its package loads TensorFlow.
+
+    depth, counts = config["num_hidden_layers"], config["layers_per_ipu"]
+    shards = config["shards"] if "shards" in config.given or list(counts) == [-1] else None
+    tokens = layout.model_tokens(depth, head)
+    groups = [tokens[:2], *[["hid"]] * depth, tokens[2 + depth :]]
+    runs = itertools.groupby(zip(layer_devices(counts, depth, shards), groups), lambda pair: pair[0])
+    stages = {device: [token for _, group in run for token in group] for device, run in runs}
+    implied = {"pipeline_stages": list(stages.values()), "device_mapping": list(stages), "pipeline_splits": None}
+    for other, value in implied.items():
+        if config[other] not in (None, value):
+            raise UserError(f"layers_per_ipu and {other} put the layers in different places. Set one of them to null.")
+    return list(stages.values()), list(stages)
