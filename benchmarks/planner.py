@@ -106,10 +106,10 @@ def _cut(profile: Profile, place: int, schedule: PipelineSchedule) -> Plan:
 
 
 def _rivals(profile: Profile, automatic: Plan) -> Iterator[Plan]:
-    """The automatic cut under both schedules that overlap, and the nearest cuts on each side of it."""
+    """The automatic cut under each schedule that the search may overlap, and the nearest cuts on each side of it."""
     work = np.cumsum([0] + [layer.forward + layer.backward for layer in profile.layers])
     place = min(len(automatic.stages[0]), len(profile.layers) - 1)
-    yield from (_cut(profile, place, PipelineSchedule[name]) for name in ("Interleaved", "Grouped"))
+    yield from (_cut(profile, place, PipelineSchedule[name]) for name in ("Interleaved", "Grouped", "ZeroBubble"))
     for others in (range(place - 1, 0, -1), range(place + 1, len(profile.layers))):
         tried = [place]
         for other in others:
@@ -172,7 +172,11 @@ def compare(name: str, rounds: int, seconds: float) -> Tuple[str, ...]:
 def search_seconds(count: int) -> float:
     """The slowest of five searches over 200 layers of random costs, for 16 devices."""
     draw = random.Random(0).uniform
-    profiles = [Profile(tuple(LayerCost(str(i), draw(0.5, 1.5), draw(1, 3)) for i in range(200))) for _ in range(5)]
+
+    def layer(index: int) -> LayerCost:
+        return LayerCost(str(index), draw(0.5, 1.5), draw(1, 3), weight_gradient=draw(0.5, 1))
+
+    profiles = [Profile(tuple(map(layer, range(200)))) for _ in range(5)]
     return max(_seconds(lambda: find_plan(profile, count, Limits(16)), 1) for profile in profiles)  # noqa: B023
 
 

@@ -118,7 +118,7 @@ def dice(found: np.ndarray, masks: np.ndarray) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a pipelined U-Net to find cell nuclei.")
     parser.add_argument("folder", type=Path, help="holds images/X.png and masks/X.png")
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=6)
     arguments = parser.parse_args()
     try:
         pictures, masks = read_folder(arguments.folder)

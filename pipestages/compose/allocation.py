@@ -63,7 +63,8 @@ def record_spans(first_ops: Sequence[int]) -> None:
     first_users: Dict[str, int] = {}
     for op, stage in stages.items():
         for tensor in op.inputs:
-            first_users.setdefault(tensor.op.name, stage)
+            if any(output.consumers() for output in op.outputs):  # an initializer is no use of its variable
+                first_users.setdefault(tensor.op.name, stage)
             if stages.get(tensor.op, stage) < stage and tensor.dtype != tf.resource and tensor.op.type != "Const":
                 sends[stages[tensor.op]][tensor.name] = _describe(tensor)
     held: List[List[tf.Variable]] = [[] for _ in rows]

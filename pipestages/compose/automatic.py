@@ -9,7 +9,7 @@ from pipestages.compose.assignment import Assignment
 from pipestages.compose.estimate import estimate
 from pipestages.compose.layers import Layer
 from pipestages.compose.network import Network
-from pipestages.compose.profiler import can_measure, measure, profiling_options
+from pipestages.compose.profiler import can_measure, measure, profiling_options, profiling_schedule
 from pipestages.compose.training import Training
 from pipestages.errors import UserError
 from pipestages.pipeline import pipeline
@@ -17,6 +17,7 @@ from pipestages.queues import InfeedQueue, OutfeedQueue
 from pipestages.schedule import PipelineSchedule
 from pipestages.schedule.plans import Plan, Profile, predict
 from pipestages.schedule.search import Limits, find_plan
+from pipestages.spec import whole_number
 from pipestages.tfcompat import tf
 
 Make = Callable[[], Tuple[Network, Training, Any]]
@@ -35,12 +36,15 @@ def auto_plan(
         options: further keywords of `pipeline()`. A `pipeline_schedule` or a `recompute` among them is kept to.
     """
     limits = limits_for(devices, memory, options.get("pipeline_schedule"), options.get("recompute"))
-    profile = profile_layers(make, devices, inputs, **options)
-    return choose_plan(profile, count * options.get("replicas", 1), limits)
+    count = whole_number("count", count, 1) * options.get("batch_serialization_iterations", 1)
+    if choose_backend() != GRAPHCORE:  # on the engine, replicas take turns on the same devices
+        count *= options.get("replicas", 1)
+    return choose_plan(profile_layers(make, devices, inputs, **options), count, limits)
 
 
 def profile_layers(make: Make, devices: int, inputs: Sequence[Any] = (), **options: Any) -> Profile:
     """Each layer's time and sizes, with the head counted in the last. The arguments are those of `auto_plan`."""
+    limits = limits_for(devices, None, options.get("pipeline_schedule"), None)
     with tf.Graph().as_default():
         tf.get_variable_scope().set_use_resource(True)
         network, training, dataset = make()
@@ -49,10 +53,10 @@ def profile_layers(make: Make, devices: int, inputs: Sequence[Any] = (), **optio
             return estimate(names, network.stages(assignment), inputs, dataset)
         infeed, outfeed = InfeedQueue(dataset), OutfeedQueue()
         arguments: Dict[str, Any] = {
-            "pipeline_schedule": PipelineSchedule.Interleaved,
             **pipeline_arguments(network, assignment, training),
             **options,
             **profiling_options(len(set(assignment.devices))),
+            "pipeline_schedule": profiling_schedule(limits.schedules),
         }
         step = pipeline(inputs=list(inputs), infeed_queue=infeed, outfeed_queue=outfeed, **arguments)
         return measure(names, step, infeed.initializer)
@@ -68,7 +72,7 @@ def limits_for(devices: int, memory: Optional[float], schedule: Any, recompute: 
     """None leaves the schedule, or the recomputation, to the search."""
     if recompute not in (None, True, False):
         raise UserError(f"recompute must be True, False or None here, since the stages are not known yet: {recompute}.")
-    limits = Limits(devices, memory, recompute=recompute)
+    limits = Limits(whole_number("devices", devices, 1), memory, recompute=recompute)
     return limits if schedule is None else dataclasses.replace(limits, schedules=(PipelineSchedule.parse(schedule),))
 
 

@@ -7,14 +7,8 @@ import numpy as np
 from pipestages.schedule.plans import LayerCost
 from pipestages.tfcompat import tf
 
-VIEWS = (
-    "Identity",
-    "Reshape",
-    "Squeeze",
-    "ExpandDims",
-    "StopGradient",
-    "EnsureShape",
-)  # these share their input's bytes
+# These share their input's bytes.
+VIEWS = ("Identity", "Reshape", "Squeeze", "ExpandDims", "StopGradient", "EnsureShape")
 
 
 class Footprint:
@@ -51,7 +45,10 @@ class Footprint:
     def layers(
         self, names: Sequence[str], times: Sequence[Sequence[float]], stashed: Iterable[tf.Tensor], copies: float
     ) -> Tuple[LayerCost, ...]:
-        """`times` are each layer's forward and backward. A weight and its optimizer state take `copies` of its size."""
+        """`times` are each layer's forward, backward and weight gradient.
+
+        A weight and its optimizer state take `copies` of its size.
+        """
         stash, state, parameters = ([0] * len(names) for _ in range(3))
         for tensor in {self._source(tensor) for tensor in stashed}:
             if tensor.op.type != "Placeholder":  # the micro-batch is the first layer's boundary
@@ -61,8 +58,9 @@ class Footprint:
             for user in users:  # each has an accumulator of its own, and the first has the rest
                 parameters[user] += elements * (user == users[0])
                 state[user] += int(elements * variable.dtype.base_dtype.size * (1 + copies * (user == users[0])))
-        columns = zip(names, times, stash, self._boundaries(len(names)), state, parameters)
-        return tuple(LayerCost(name, float(time[0]), float(time[1]), *sizes) for name, time, *sizes in columns)
+        forward, backward, weight_gradient = np.transpose(times).tolist()
+        boundaries = self._boundaries(len(names))
+        return tuple(map(LayerCost, names, forward, backward, stash, boundaries, state, parameters, weight_gradient))
 
     def _boundaries(self, count: int) -> List[int]:
         last_use: Dict[tf.Tensor, int] = {}

@@ -63,7 +63,9 @@ class PipelineMixin:
         What runs before them goes to the first device, and what runs after them to the last.
         """
         with _swapped_in(self, _cuts(self).swaps):
-            paths = [path for text in ([blocks] if isinstance(blocks, str) else blocks) for path in _members(self, text)]
+            paths = [
+                path for text in ([blocks] if isinstance(blocks, str) else blocks) for path in _members(self, text)
+            ]
         if not paths or len(set(paths)) < len(paths):
             raise UserError(f"blocks must name lists of layers, each once, and not all empty: {blocks!r}.")
         points = [*map(SplitPoint, paths), SplitPoint(paths[-1], after=True)]
@@ -133,7 +135,8 @@ def register(model_class: type) -> Callable[[_Variant], _Variant]:
         raise UserError(f"register takes the plain model's class, as in @register(MyModel), not {model_class!r}.")
 
     def decorate(variant: _Variant) -> _Variant:
-        if not (isinstance(variant, type) and issubclass(variant, PipelineMixin) and issubclass(variant, model_class)):
+        bases = [base for base in getattr(variant, "__mro__", ()) if base in (PipelineMixin, model_class)]
+        if bases != [PipelineMixin, model_class]:  # in the other order, the model's call would miss the swaps
             raise UserError(f"The variant must be a class with the bases (PipelineMixin, {model_class.__name__}).")
         known = _variants.get(model_class, variant)
         if known.__qualname__ != variant.__qualname__:  # a notebook may define the same class again

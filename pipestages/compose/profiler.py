@@ -14,7 +14,8 @@ from pipestages.compose.timeline import Timeline
 from pipestages.engine.dataflow import Rate
 from pipestages.engine.recorder import Phase
 from pipestages.engine.registry import built_pipelines
-from pipestages.schedule import Kind
+from pipestages.schedule import Kind, PipelineSchedule
+from pipestages.schedule.frontier import SCHEDULES_WITH_A_FORMULA
 from pipestages.schedule.plans import Profile
 from pipestages.session import Session, session_config
 from pipestages.tfcompat import tf
@@ -30,6 +31,11 @@ def can_measure() -> bool:
 def profiling_options(devices: int) -> Dict[str, Any]:
     """The keywords of `pipeline()` for a short step that still has a steady state."""
     return {"gradient_accumulation_count": 2 * devices + 4, "replicas": 1, "recompute": False}
+
+
+def profiling_schedule(schedules: Sequence[PipelineSchedule]) -> PipelineSchedule:
+    """For a search among `schedules`. ZeroBubble times B and W apart, and takes any mapping of stages to devices."""
+    return schedules[0] if set(schedules) <= set(SCHEDULES_WITH_A_FORMULA) else PipelineSchedule.ZeroBubble
 
 
 def measure(names: Sequence[str], step: Any, initializer: Any, feed: Optional[Mapping[Any, Any]] = None) -> Profile:
@@ -59,10 +65,12 @@ def measure(names: Sequence[str], step: Any, initializer: Any, feed: Optional[Ma
 
 
 def _pass_times(timeline: Timeline, layers: int) -> np.ndarray:
-    times = np.zeros((layers, 2))
+    """Each layer's forward and backward time, and the weight gradient's part of the latter."""
+    columns = {Kind.F: [0], Kind.B: [1], Kind.BW: [1], Kind.W: [1, 2]}
+    times = np.zeros((layers, 3))
     for node in timeline.nodes:
         if not node.waits:
-            times[node.stage, int(node.kind is not Kind.F)] += np.median(np.diff(node.spans))
+            times[node.stage, columns[node.kind]] += np.median(np.diff(node.spans))
     return times
 
 

@@ -59,9 +59,10 @@ def _schedule_name(spec: PipelineSpec) -> str:
 
 def _engine_options(spec: PipelineSpec) -> Iterator[Finding]:
     if spec.schedule not in _SCHEDULES:
-        name = _schedule_name(spec)
         yield Finding(
-            "schedule", f"pipeline_schedule is {name}, but IPUs have only Grouped, Interleaved and Sequential."
+            "schedule",
+            f"pipeline_schedule is {_schedule_name(spec)}, but IPUs have only Grouped, Interleaved and Sequential. "
+            "Use Grouped, which takes any device_mapping; the results are the same.",
         )
     if spec.devices is not None:
         yield Finding(

@@ -11,9 +11,9 @@ from pipestages.tfcompat import NodeDef, tf
 
 _SHAPED_BY_VALUES = {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition", "ListDiff", "Bincount"}
 # These need their sizes when the program is compiled.
-_SHAPED_BY_ARGUMENTS = set(
-    ["BroadcastTo", "Fill", "OneHot", "Pad", "Range", "Reshape", "SegmentSum", "Slice", "StridedSlice", "Tile", "TopKV2"]
-)
+_SHAPED_BY_ARGUMENTS = {
+    "BroadcastTo", "Fill", "OneHot", "Pad", "Range", "Reshape", "SegmentSum", "Slice", "StridedSlice", "Tile", "TopKV2",
+}  # fmt: skip
 _SHAPE_ONLY = {"Shape", "ShapeN", "Size", "Rank"}
 _ON_THE_HOST = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "IteratorGetNext", "LookupTableFindV2", "ReadFile"}
 _CHECKS = {"Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2", "Print"}

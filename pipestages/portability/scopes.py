@@ -21,7 +21,7 @@ def capture_findings(built: BuiltPipeline) -> Iterator[Finding]:
     keys = {entry: key for key, entries in trace.collections.items() for entry in entries if is_tensor(entry)}
     seen: Set[tf.Tensor] = set()
     for title, borrowed in _borrowed_tensors(built):
-        fresh = [tensor for tensor in borrowed if tensor not in seen and _variable_behind(tensor) is None]
+        fresh = [tensor for tensor in borrowed if tensor not in seen and not _is_in_reach(tensor)]
         seen.update(fresh)
         outer = [tensor for tensor in fresh if tensor.op not in makers]
         if outer:
@@ -105,6 +105,11 @@ def _borrowed_tensors(built: BuiltPipeline) -> Iterator[Tuple[str, List[tf.Tenso
 def _borrowed(ops: _Ops, given: Set[tf.Tensor], outputs: Iterable[tf.Tensor] = ()) -> List[tf.Tensor]:
     used = [*(tensor for inputs in ops.values() for tensor in inputs), *outputs]
     return [tensor for tensor in dict.fromkeys(used) if tensor.op not in ops and tensor not in given]
+
+
+def _is_in_reach(tensor: tf.Tensor) -> bool:
+    """Variables are, and so is Keras's learning phase: it makes one for each graph, and on IPUs each stage is one."""
+    return _variable_behind(tensor) is not None or tensor.op.name.split("/")[-1].startswith("keras_learning_phase")
 
 
 def _variable_uses(ops: _Ops) -> List[Tuple[tf.Operation, tf.Tensor]]:

@@ -4,13 +4,13 @@ import dataclasses
 import json
 import logging
 from pathlib import Path
-from typing import Any, Dict, List, Mapping, Optional, Sequence
+from typing import Any, Dict, List, Mapping, Optional
 
 from pipestages import values
 from pipestages.backends import ENGINE, choose_backend
 from pipestages.compose.automatic import choose_plan, limits_for
 from pipestages.compose.estimate import estimate
-from pipestages.compose.profiler import can_measure, measure, profiling_options
+from pipestages.compose.profiler import can_measure, measure, profiling_options, profiling_schedule
 from pipestages.documents import read_mapping
 from pipestages.errors import UserError
 from pipestages.notices import report_once
@@ -47,8 +47,7 @@ def settle(model: Model, run: Optional[Path] = None, save: bool = False, quick: 
     assert model.plan is not None
     if model.plan.gap:
         _logger.info(
-            "With so few micro-batches the search was cut short: a plan up to %.1f%% faster may exist.",
-            100 * model.plan.gap,
+            "There are too many cuts to simulate all: a plan up to %.1f%% faster may exist.", 100 * model.plan.gap
         )
     # Training would measure, so an estimate must not bind it.
     if save and run is not None and (profile.measured or not can_measure()):
@@ -99,6 +98,8 @@ def profile_model(model: Model, quick: bool = False) -> Profile:
         runner = Runner(model, Mode.TRAIN)
         names = _names(model, runner)
         runner.options.update(profiling_options(len(set(runner.program.device_mapping or names))))
+        if is_auto(model.config):
+            runner.options["pipeline_schedule"] = profiling_schedule(limits_for(*_limits(model).values()).schedules)
         runner.build(model.train_data(0))
         return measure(names, runner.outputs, runner.initializer, {runner.learning_rate: TRIAL_RATE})
 
@@ -150,8 +151,9 @@ def _plan(saved: Mapping[str, Any]) -> Plan:
 
 def _profile(saved: Mapping[str, Any]) -> Profile:
     def layer(row: Mapping[str, Any]) -> LayerCost:
-        sizes: Sequence[int] = [values.integer(0)(row[key]) for key in ("stash", "boundary", "state", "parameters")]
-        return LayerCost(values.text(row["name"]), seconds(row["forward"]), seconds(row["backward"]), *sizes)
+        sizes = {key: values.integer(0)(row[key]) for key in ("stash", "boundary", "state", "parameters")}
+        times = {key: seconds(row[key]) for key in ("forward", "backward", "weight_gradient")}
+        return LayerCost(values.text(row["name"]), **times, **sizes)
 
     seconds = values.number(0)
     ties = tuple(map(tuple, values.list_of(values.list_of(values.integer(0)))(saved["ties"])))

@@ -86,5 +86,10 @@ def shorten(names: Sequence[str], limit: int = 8) -> str:
     return ", ".join([*names[: limit - 2], f"... ({len(names) - limit + 1} more)", names[-1]])
 
 
+def one_line(text: str) -> str:
+    """A file's text without line breaks, and without the control characters that would steer a terminal."""
+    return " ".join("".join(character if character.isprintable() else " " for character in text).split())
+
+
 def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR

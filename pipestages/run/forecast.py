@@ -74,7 +74,7 @@ def _costing(job: Job, profile: Profile, output: Optional[Path], measure: bool) 
         steps[f"Traced step{shortened}"] = traced
         write_trace(output / TRACE, traced, chosen.devices)
     for title, step in steps.items():
-        lines += ["", f"{title} (f forward, B backward, U update):", picture.as_text(step, chosen.devices)]
+        lines += ["", f"{title} ({picture.key(step)}):", picture.as_text(step, chosen.devices)]
     if output is None:
         lines.append(f"--output DIR draws this as {PICTURE}, and --measure compares it with real steps.")
     elif picture.draw(output / PICTURE, steps, chosen.devices):
@@ -122,14 +122,15 @@ def _caveats(job: Job, profile: Profile, chosen: Plan) -> List[str]:
 
 
 def _simulated(prediction: Prediction, chosen: Plan, count: int, update: float) -> Step:
-    costs = [Costs(stage.forward, stage.backward, 0) for stage in prediction.stages]
+    costs = [Costs(one.forward, one.backward - one.weight_gradient, one.weight_gradient) for one in prediction.stages]
     simulation = simulate(build_schedule(chosen.schedule, chosen.devices, count), costs)
     return Step(simulation.spans, simulation.step_time + update)
 
 
 def _measured_passes(step: Step, stage: int) -> str:
     own = [(action.kind, end - start) for action, (start, end) in step.spans.items() if action.stage == stage]
-    return _passes(*(statistics.median([t for kind, t in own if kind is one] or [0]) for one in (Kind.F, Kind.BW)))
+    medians = {one: statistics.median([time for kind, time in own if kind is one] or [0]) for one in Kind}
+    return _passes(medians.pop(Kind.F), sum(medians.values()))
 
 
 def _passes(forward: float, backward: float) -> str:

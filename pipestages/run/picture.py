@@ -1,7 +1,7 @@
 """A step as a picture with one row for each device: in text, and as a PNG file."""
 
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, List, Mapping, NamedTuple, Sequence
 
 from pipestages.files import atomic_write
 from pipestages.notices import report_once
@@ -9,15 +9,34 @@ from pipestages.run.trial import Step
 from pipestages.schedule import Kind
 
 _COLUMNS = 100
-_COLOURS = {"forward": "#9cc3e6", "backward": "#2f6aa3", "update": "#e0a340"}
-_INK = "#222222"
+
+
+class _Look(NamedTuple):
+    mark: str
+    name: str
+    colour: str
+    ink: str = "#222222"
+
+
+_LOOKS = {
+    Kind.F: _Look("f", "forward", "#9cc3e6"),
+    Kind.BW: _Look("B", "backward", "#2f6aa3", "white"),
+    Kind.B: _Look("B", "input gradient", "#2f6aa3", "white"),
+    Kind.W: _Look("w", "weight gradient", "#8fcbaa"),
+}
+_UPDATE = _Look("U", "update", "#e0a340")
+
+
+def key(step: Step) -> str:
+    """What the marks of `as_text` mean."""
+    return ", ".join(f"{look.mark} {look.name}" for look in _looks(step))
 
 
 def as_text(step: Step, devices: Sequence[int]) -> str:
-    """f is a forward pass, B a backward pass, U the update, and a dot is waiting."""
+    """A dot is waiting."""
     rows = {device: ["."] * _COLUMNS for device in sorted(set(devices))}
-    marks = [(devices[a.stage], "f" if a.kind is Kind.F else "B", span) for a, span in step.spans.items()]
-    for device, mark, span in marks + [(device, "U", step.update) for device in rows]:
+    marks = [(devices[a.stage], _LOOKS[a.kind].mark, span) for a, span in step.spans.items()]
+    for device, mark, span in marks + [(device, _UPDATE.mark, step.update) for device in rows]:
         start, end = (round(_COLUMNS * moment / (step.end or 1)) for moment in span)
         rows[device][start:end] = mark * (end - start)
     return "\n".join(f"device {device:<2} {''.join(row)}" for device, row in rows.items())
@@ -43,23 +62,27 @@ def draw(path: Path, steps: Mapping[str, Step], devices: Sequence[int]) -> bool:
         for side in ("top", "right", "left"):
             axes.spines[side].set_visible(False)
     panels[-1].set_xlabel("milliseconds", fontsize=9)
-    legend = [Patch(color=colour, label=name) for name, colour in _COLOURS.items()]
+    legend = [Patch(color=look.colour, label=look.name) for look in _looks(next(iter(steps.values())))]
     panels[0].legend(
-        handles=legend, ncol=3, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0, frameon=False, fontsize=9
+        handles=legend, ncol=4, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0, frameon=False, fontsize=9
     )
     with atomic_write(path, "wb") as file:
         picture.savefig(file, format="png")
     return True
 
 
+def _looks(step: Step) -> List[_Look]:
+    kinds = {action.kind for action in step.spans}
+    return [look for kind, look in _LOOKS.items() if kind in kinds] + [_UPDATE]
+
+
 def _draw_step(axes: Any, step: Step, row_of_stage: Sequence[int], end: float) -> None:
     bars = [
-        (row_of_stage[action.stage], "forward" if action.kind is Kind.F else "backward", str(action.micro_batch), span)
+        (row_of_stage[action.stage], _LOOKS[action.kind], str(action.micro_batch), span)
         for action, span in step.spans.items()
     ]
-    for row, name, label, span in bars + [(row, "update", "", step.update) for row in set(row_of_stage)]:
+    for row, look, label, span in bars + [(row, _UPDATE, "", step.update) for row in set(row_of_stage)]:
         start, length = 1e3 * span[0], 1e3 * (span[1] - span[0])
-        axes.broken_barh([(start, length)], (row - 0.4, 0.8), color=_COLOURS[name], edgecolor="white", linewidth=0.6)
+        axes.broken_barh([(start, length)], (row - 0.4, 0.8), color=look.colour, edgecolor="white", linewidth=0.6)
         if label and length > 0.007 * len(label) * end:
-            ink = "white" if name == "backward" else _INK
-            axes.text(start + length / 2, row, label, ha="center", va="center", fontsize=7, color=ink)
+            axes.text(start + length / 2, row, label, ha="center", va="center", fontsize=7, color=look.ink)

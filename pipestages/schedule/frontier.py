@@ -19,10 +19,16 @@ from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from pipestages.schedule.plans import in_flight, simulated_times
+from pipestages.schedule.replay import held_by_stage, step_times
 from pipestages.schedule.rules import PipelineSchedule
 
-_TIE = 1 - 1e-9  # a plan must win by more than rounding
+TIE = 1 - 1e-9  # a plan must win by more than rounding
+SCHEDULES_WITH_A_FORMULA = (
+    PipelineSchedule.Interleaved,
+    PipelineSchedule.Grouped,
+    PipelineSchedule.Sequential,
+    PipelineSchedule.GPipe,
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Found(NamedTuple):
 class Frontier:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._held = in_flight(layout.schedule, layout.devices, layout.count)
+        self._held = [held.in_flight for held in held_by_stage(layout.schedule, layout.devices, layout.count)]
         overlaps = layout.schedule in (PipelineSchedule.Interleaved, PipelineSchedule.Grouped)
         own_devices = len(set(layout.devices)) == len(layout.devices)
         self.formula_is_exact = own_devices and (layout.count > self._held[0] or not overlaps)
@@ -70,7 +76,7 @@ class Frontier:
 
     def search(self, to_beat: float, width: int) -> Found:
         """The best plan that is faster than `to_beat`, keeping the `width` most promising ones after each stage."""
-        if self.lower_bound >= to_beat * _TIE:
+        if self.lower_bound >= to_beat * TIE:
             return Found(to_beat, None, np.inf)
         if np.isfinite(to_beat):
             self._later_x = self._least_onward([self._layout.forward] * len(self._bounds), to_beat)
@@ -78,9 +84,9 @@ class Frontier:
         cuts, unexplored = np.zeros((1, 1), int), np.inf
         numbers = np.array([[0, 0, 0, -np.inf, -np.inf, -np.inf, self.lower_bound]]).T
         for stage, bounds in enumerate(self._bounds):
-            parents, ends = np.nonzero((bounds < to_beat * _TIE)[cuts[:, -1]])
+            parents, ends = np.nonzero((bounds < to_beat * TIE)[cuts[:, -1]])
             numbers = self._extend(numbers[:, parents], stage, cuts[parents, -1], ends)
-            kept = np.flatnonzero(numbers[-1] < to_beat * _TIE)
+            kept = np.flatnonzero(numbers[-1] < to_beat * TIE)
             kept = kept[np.lexsort((numbers[1:3, kept].sum(axis=0), numbers[-1, kept]))]
             if self.formula_is_exact and width > 1:
                 kept = _undominated(numbers, ends, kept)
@@ -91,7 +97,7 @@ class Frontier:
             cuts, numbers = np.column_stack([cuts[parents[kept]], ends[kept]]), numbers[:, kept]
         times = numbers[-1] if self.formula_is_exact else self._simulate(cuts)
         best = times.argmin()
-        if times[best] >= to_beat * _TIE:
+        if times[best] >= to_beat * TIE:
             return Found(to_beat, None, unexplored)
         return Found(float(times[best]), tuple(cuts[best].tolist()), unexplored)
 
@@ -141,7 +147,7 @@ class Frontier:
         layout, spans = self._layout, list(zip(cuts.T, cuts.T[1:]))
         forward = [layout.forward[span] for span in spans]
         backward = [matrix[span] for matrix, span in zip(layout.backward, spans)]
-        return simulated_times(layout.schedule, layout.devices, layout.count, forward, backward)
+        return step_times(layout.schedule, layout.devices, layout.count, (forward, backward, np.zeros_like(forward)))
 
 
 def _undominated(numbers: np.ndarray, ends: np.ndarray, candidates: np.ndarray) -> np.ndarray:

@@ -1,15 +1,13 @@
 """What the planner reads and what it gives: the costs of layers, and a plan with its predicted time and memory."""
 
 from dataclasses import dataclass
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Optional, Sequence, Tuple
 
 import numpy as np
 
-from pipestages.schedule.actions import Action, Kind
-from pipestages.schedule.rules import PipelineSchedule, build_schedule
-from pipestages.schedule.validator import execution_order, needs
-
-_LONGEST_SIMULATION = 512  # micro-batches; a longer step only repeats its steady state
+from pipestages.errors import UserError
+from pipestages.schedule.replay import Held, held_by_stage, step_times
+from pipestages.schedule.rules import PipelineSchedule
 
 
 @dataclass(frozen=True)
@@ -21,6 +19,7 @@ class LayerCost:
         stash: the values that the layer makes and the backward pass needs.
         boundary: the values that would cross a cut just before the layer; for the first, the micro-batch.
         state: the layer's weights, with their accumulators and optimizer state.
+        weight_gradient: the part of `backward` that no earlier layer waits for.
     """
 
     name: str
@@ -30,6 +29,7 @@ class LayerCost:
     boundary: int = 0
     state: int = 0
     parameters: int = 0
+    weight_gradient: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,36 @@ class Profile:
     ties: Tuple[Tuple[int, ...], ...] = ()
     cores: Optional[int] = None
     measured: bool = True
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a plan must keep to.
+
+    Attributes:
+        devices: the most that it may use.
+        memory: the bytes of each device, for weights, accumulators, optimizer state and stash.
+        schedules: of equally fast ones the earliest wins. GPipe is left out because it never beats Interleaved,
+            and Looped and ZeroBubbleV because they double the transfers, which the simulation takes to be free.
+        recompute: None recomputes only on the devices that would not fit otherwise.
+        for_ipus: layers that use one weight must be on one device, so the last stage may return to the first. The
+            number of stages must also suit the schedule and the count.
+    """
+
+    devices: int
+    memory: Optional[float] = None
+    schedules: Tuple[PipelineSchedule, ...] = (
+        PipelineSchedule.Interleaved,
+        PipelineSchedule.Grouped,
+        PipelineSchedule.Sequential,
+        PipelineSchedule.ZeroBubble,
+    )
+    recompute: Optional[bool] = None
+    for_ipus: bool = False
+
+    def __post_init__(self) -> None:
+        if self.devices < 1 or not self.schedules:
+            raise UserError(f"A plan needs at least one device and one schedule, not {self}.")
 
 
 @dataclass(frozen=True)
@@ -86,43 +116,19 @@ class Prediction:
 def predict(profile: Profile, plan: Plan, count: int) -> Prediction:
     """What a step of `count` micro-batches would take under `plan`."""
     by_name = {layer.name: layer for layer in profile.layers}
-    held = in_flight(plan.schedule, plan.devices, count)
+    held = held_by_stage(plan.schedule, plan.devices, count)
     groups = [[by_name[name] for name in names] for names in plan.stages]
     stages = list(map(_stage, groups, held, plan.recompute))
-    forward, backward = np.array([[stage.forward, stage.backward] for stage in stages]).T
-    work, devices = count * float(forward.sum() + backward.sum()), len(set(plan.devices))
-    passes = float(simulated_times(plan.schedule, plan.devices, count, forward, backward))
+    costs = np.array([[stage.forward, stage.backward, stage.weight_gradient] for stage in stages]).T
+    work, devices = count * float(costs[:2].sum()), len(set(plan.devices))
+    passes = float(step_times(plan.schedule, plan.devices, count, costs))
     step_time = max(passes, work / (profile.cores or devices)) + profile.update
     return Prediction(tuple(stages), step_time, 1 - work / devices / passes if passes else 0.0)
 
 
-def in_flight(schedule: PipelineSchedule, devices: Sequence[int], count: int) -> List[int]:
-    """For each stage, the most micro-batches that are between its forward and its backward pass."""
-    places = np.cumsum(np.diff(devices, prepend=devices[0]) != 0)
-    lead = {PipelineSchedule.Sequential: 0, PipelineSchedule.Interleaved: 1, PipelineSchedule.Grouped: 2}.get(schedule)
-    return [count if lead is None else min(lead * int(places[-1] - place) + 1, count) for place in places]
-
-
-def peak_stash(stash: Any, boundary: Any, held: int, recompute: bool) -> Any:
-    """A stage that recomputes keeps only its inputs, and the other values of one micro-batch at a time."""
-    return held * boundary + (1 if recompute else held) * stash
-
-
-def simulated_times(schedule: PipelineSchedule, devices: Sequence[int], count: int, forward: Any, backward: Any) -> Any:
-    """The step time that `simulate` gives, for many sets of costs at once. Their first axis is the stage."""
-    if count > _LONGEST_SIMULATION:
-        half = _LONGEST_SIMULATION // 2
-        short, long = (simulated_times(schedule, devices, n, forward, backward) for n in (half, 2 * half))
-        return long + (long - short) * (count - 2 * half) / half
-    free: Dict[int, Any] = dict.fromkeys(devices, 0.0)
-    ended: Dict[Action, Any] = {}
-    for action in execution_order(build_schedule(schedule, devices, count)):
-        start = free[devices[action.stage]]
-        for need in needs(action, len(devices)):
-            start = np.maximum(start, ended.pop(need) if need.stage > action.stage else ended[need])
-        end = start + (forward if action.kind is Kind.F else backward)[action.stage]
-        free[devices[action.stage]] = ended[action.parts()[0]] = end
-    return np.max(list(free.values()), axis=0)
+def peak_stash(stash: Any, boundary: Any, held: Held, recompute: bool) -> Any:
+    """A stage that recomputes keeps only its inputs, and the other values for the length of a backward pass."""
+    return held.in_flight * boundary + (held.in_backward if recompute else held.in_flight) * stash
 
 
 def size_text(size: float) -> str:
@@ -133,7 +139,7 @@ def size_text(size: float) -> str:
     return f"{size:.0f} B"
 
 
-def _stage(layers: Sequence[LayerCost], held: int, recompute: bool) -> LayerCost:
+def _stage(layers: Sequence[LayerCost], held: Held, recompute: bool) -> LayerCost:
     def total(field: str) -> Any:
         return sum(getattr(layer, field) for layer in layers)
 
@@ -145,4 +151,5 @@ def _stage(layers: Sequence[LayerCost], held: int, recompute: bool) -> LayerCost
         boundary=layers[0].boundary,
         state=total("state"),
         parameters=total("parameters"),
+        weight_gradient=total("weight_gradient"),
     )

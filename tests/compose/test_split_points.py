@@ -134,7 +134,7 @@ def test_cuts_inside_residual_blocks_leave_every_variable_as_a_plain_loop_does(o
     if "devices" in keywords:
         devices = {variable.op.name: variable.device for variable in tf.trainable_variables()}
         assert all(devices[name] == f"/device:CPU:{row.device}" for row in rows for name in row.variables)
-        assert "closure" in [finding.code for finding in ps.check_portable(built[0]) if finding.refused]
+        assert "closure" in [finding.kind for finding in ps.check_portable(built[0]) if finding.refused]
 
 
 def test_layers_per_ipu_gives_the_ends_to_the_first_and_last_device(capsys):
@@ -161,6 +161,19 @@ def test_any_assignment_of_the_stretches_works_also_when_the_stages_are_called_p
         session.run(tf.global_variables_initializer())
         staged, whole, plain = session.run(results)
     assert np.array_equal(staged, plain) and np.array_equal(whole, plain)
+
+
+@pytest.mark.parametrize("measured", [True, False])
+def test_the_planner_takes_the_stretches_for_layers(monkeypatch, measured):
+    def make():
+        network = compose.pipelined(Model()).set_start_point_list(POINTS[1:]).parallelize().pipeline_network
+        dataset = tf.data.Dataset.from_tensors((X[0], Y[0])).repeat()
+        return network("loss", head, fields=["x", "y"]), compose.Training(sgd, learning_rate=None), dataset
+
+    monkeypatch.setattr("pipestages.compose.automatic.can_measure", lambda: measured)
+    profile = compose.profile_layers(make, 2, jit=False)
+    assert [layer.parameters for layer in profile.layers] == [48, 32, 48] and profile.ties == ((0, 2),)
+    assert all(layer.forward > 0 for layer in profile.layers)
 
 
 def test_a_keras_model_with_its_own_call():
@@ -227,8 +240,8 @@ def test_faults_in_the_call_name_their_place(model, message):
 def test_graphcore_refuses_a_cut_through_a_call_but_runs_an_uncut_one(install):  # noqa: F811
     install()
     with pytest.raises(UserError, match="'parts__0' cannot be expressed on the Graphcore back end"):
-        build(Wrapped(lambda f: f()).set_start_point("parts.0", 1))
-    assert build(Wrapped(lambda f: f()).set_start_point("parts.0", 0))
+        build(Wrapped(lambda f: f()).set_start_point("parts.0", 1), pipeline_schedule="Sequential")
+    assert build(Wrapped(lambda f: f()).set_start_point("parts.0", 0), pipeline_schedule="Sequential")
 
 
 @pytest.mark.parametrize("path", ["blocks__2", "blocks.2", "blocks[2]", "blocks[-1]", " blocks[ 2 ]"])

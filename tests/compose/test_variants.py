@@ -1,5 +1,6 @@
 """The registry, swapped layers, and layers per device."""
 
+import numpy as np
 import pytest
 from hypothesis import given, strategies
 
@@ -56,6 +57,7 @@ def test_a_subclass_keeps_its_own_call_and_inherits_the_variant():
     [
         (lambda: compose.register(PipelinedWords), "the plain model's class"),
         (lambda: compose.register(Words)(Words), r"the bases \(PipelineMixin, Words\)"),
+        (lambda: compose.register(Words)(type("Late", (Words, compose.PipelineMixin), {})), "the bases"),
         (lambda: compose.register(Words)(type("Other", (PipelinedWords,), {})), "already has .* PipelinedWords"),
         (lambda: compose.pipelined(Words), "takes a model"),
         (lambda: PipelinedWords().swap_layer("steps__0", 3), "something to call"),
@@ -69,7 +71,7 @@ def test_mistakes(mistake, message):
 
 def per_device(blocks, *arguments):
     names = [f"block{index}" for index in range(blocks)]
-    layers = compose.chain({name: abs for name in ["embed", *names, "head"]})
+    layers = compose.chain(dict.fromkeys(["embed", *names, "head"], abs))
     return compose.Assignment.per_device(layers, names, *arguments)
 
 
@@ -112,3 +114,19 @@ def test_the_rest_is_shared_evenly(counts, rest):
 def test_counts_that_do_not_fit(counts, message):
     with pytest.raises(UserError, match=message):
         per_device(6, counts, 2)
+
+
+def test_the_convnext_variant_has_the_outputs_and_gradients_of_the_plain_model():
+    from examples import convnext
+
+    draw = np.random.RandomState(0).randn
+    with tf.Graph().as_default(), tf.Session() as session:
+        plain, x = convnext.ConvNeXt([1, 1], [4, 6]), tf.constant(draw(2, 16, 16, 1), tf.float32)
+        model, variables = compose.pipelined(plain).parallelize(), tf.trainable_variables()
+        outputs = [model(x), model.deparallelize()(x)]
+        assert sum(op.type == "Conv2D" for op in session.graph.get_operations()) == 3 + 7
+        values = {variable.initializer.inputs[1]: draw(*variable.shape.as_list()) / 2 for variable in variables}
+        session.run([variable.initializer for variable in variables], values)
+        folded, expected = session.run([[y, *tf.gradients(tf.reduce_sum(y * y), variables)] for y in outputs])
+    for found, reference in zip(folded, expected):
+        np.testing.assert_allclose(found, reference, atol=1e-4 * abs(reference).max())

@@ -103,7 +103,7 @@ REFUSED = {
     "devices": {"devices": ["/CPU:0"]},
     "jit": {"jit": False},
     "precision": {"precision": SimpleNamespace(applied_to=lambda spec, _: replace(spec, rewrite_forward=print))},
-    "GPipe": {"pipeline_schedule": "GPipe"},
+    **{f"is {name}, but": {"pipeline_schedule": name} for name in ("GPipe", "ZeroBubble", "Looped", "ZeroBubbleV")},
     "recompute differs": {"recompute": [True, False]},
     "optimizer_stage": {"optimizer_function": None, "optimizer_stage": lambda *outputs: outputs},
     "multiple of 4": {"count": 6},

@@ -71,6 +71,11 @@ def closure():
     return with_last(lambda h: h + kept[0], lambda rate, x: kept.append(tf.sin(x, "skip")) or first(rate, x))
 
 
+def learning_phase():
+    phase = tf.placeholder_with_default(False, [], "dropout/keras_learning_phase")
+    return with_first(lambda x: x * tf.cast(phase, tf.float32))
+
+
 def regularized():
     def decayed(rate, x):
         return first(rate, x * tf.get_variable("c", initializer=1.0, regularizer=tf.nn.l2_loss))
@@ -121,6 +126,7 @@ PORTABLE = {
         lambda x: x * tf.slice(x, [tf.argmax(x, 0, output_type="int32")], [1])
     ),
     "float16": lambda: with_last(squared, precision=ps.PrecisionPolicy(autocast="float16")),
+    "Keras's learning phase": learning_phase,
     "batch serialization": lambda: Program(count=3, batch_serialization_iterations=2),
 }
 # The kind of the only finding, a phrase in it, and a pipeline.
@@ -129,6 +135,9 @@ REFUSED = [
     ("dynamic_shape", "strided_slice", lambda: with_first(lambda x: x * tf.reduce_sum(x[: tf.cast(x[0], tf.int32)]))),
     ("one_stage", "two stages", lambda: inference(same)),
     ("schedule", "GPipe", lambda: Program(pipeline_schedule="gpipe")),
+    ("schedule", "ZeroBubble,", lambda: Program(pipeline_schedule="ZeroBubble")),
+    ("schedule", "Looped", lambda: Program(pipeline_schedule="Looped", device_mapping=[0, 0])),
+    ("schedule", "ZeroBubbleV", lambda: Program(pipeline_schedule="ZeroBubbleV", device_mapping=[0, 0])),
     ("schedule", "[0, 0]", lambda: Program(pipeline_schedule="interleaved", device_mapping=[0, 0])),
     (
         "recomputation",

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pipestages.compose.keras import PipelinedModel
 from pipestages.tfcompat import tf
 from tests.keras_models.helpers import (
     EAGERLY,
@@ -107,3 +108,22 @@ def test_replicas_and_repeats_count_each_example_of_a_dataset_once(any_keras):
     assert found.history["seen"] == [29]
     assert_same_history(found, plain.fit(x, y, batch_size=8, shuffle=False, verbose=0))
     assert_same_weights(model, plain)
+
+
+def test_a_planned_model_trains_as_keras_does_and_takes_steps_of_an_endless_dataset(keras, capsys):
+    def build():
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, name="first"), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse", **EAGERLY)
+        return model
+
+    plain, model = twins(build)
+    wrapper, x, y = PipelinedModel(model), numbers(8, 3), numbers(8, 1, seed=1)
+    wrapper.set_pipelining_options(4)
+    plan = wrapper.auto_plan(x, y, batch_size=2, devices=2)
+    assert wrapper.assignment().stages == plan.stages
+    wrapper.fit(x, y, batch_size=2, epochs=2, verbose=0)
+    plain.fit(x, y, batch_size=8, epochs=2, verbose=0)
+    assert_same_weights(model, plain)
+    endless = tf.data.Dataset.from_tensor_slices(x).repeat().batch(3)
+    assert_close(wrapper.predict(endless, verbose=1, steps=2), plain.predict_on_batch(x[:6]))
+    assert "2 micro-batches" in capsys.readouterr().out

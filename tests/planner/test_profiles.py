@@ -25,7 +25,7 @@ def test_the_profile_has_each_layers_sizes_and_the_tie():
     assert [layer.state for layer in profile.layers] == pytest.approx(
         [16 * TABLE, 0, 32 * WIDTH * WIDE, 4 * TABLE], 1e-3
     )
-    assert profile.ties == ((0, 3),)
+    assert profile.ties == ((0, 3),) and 0 < profile.layers[2].weight_gradient < profile.layers[2].backward
     assert all(layer.forward > 0 and layer.backward > 0 for layer in profile.layers) and profile.update > 0
 
 

@@ -2,14 +2,16 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipestages.errors import UserError
-from pipestages.schedule import Costs, PipelineSchedule, build_schedule, simulate
-from pipestages.schedule.plans import LayerCost, Plan, Profile, in_flight, predict
+from pipestages.schedule import Costs, Kind, PipelineSchedule, build_schedule, descent, simulate
+from pipestages.schedule.plans import LayerCost, Plan, Profile, predict
+from pipestages.schedule.replay import held_by_stage
 from pipestages.schedule.search import Limits, find_plan
 
 
@@ -17,25 +19,41 @@ def play(profile, plan, count):
     """The step time, and the memory of the fullest device."""
     by_name = {layer.name: layer for layer in profile.layers}
     stages = [[by_name[name] for name in names] for names in plan.stages]
-    costs = [
-        Costs(sum(x.forward for x in stage), sum(x.backward + again * x.forward for x in stage), 0)
-        for stage, again in zip(stages, plan.recompute)
-    ]
-    played = simulate(build_schedule(plan.schedule, plan.devices, count), costs)
-    memory = dict.fromkeys(plan.devices, 0)
-    for stage, device, held, again in zip(stages, plan.devices, played.stash, plan.recompute):
-        memory[device] += held * stage[0].boundary + sum(x.state + x.stash * (1 if again else held) for x in stage)
+    costs = []
+    for stage, again in zip(stages, plan.recompute):
+        f, b, w = map(sum, zip(*[(x.forward, x.backward, x.weight_gradient) for x in stage]))
+        costs.append(Costs(f, b - w + again * f, w))
+    schedule = build_schedule(plan.schedule, plan.devices, count)
+    played, memory = simulate(schedule, costs), dict.fromkeys(plan.devices, 0)
+    for index, (stage, device, held, again) in enumerate(zip(stages, plan.devices, played.stash, plan.recompute)):
+        whole = in_backward(schedule, index) if again else held
+        memory[device] += held * stage[0].boundary + sum(x.state + x.stash * whole for x in stage)
     return played.step_time, max(memory.values())
+
+
+def in_backward(schedule, stage):
+    changes = [{Kind.B: 1, Kind.W: -1}.get(action.kind, 0) for action in schedule.actions() if action.stage == stage]
+    return max(1, *itertools.accumulate(changes))
 
 
 def suits_ipus(profile, plan, count):
     homes = [device for names, device in zip(plan.stages, plan.devices) for _ in names]
     size, name = len(plan.stages), plan.schedule.name
-    if size < 2 or name == "GPipe" or (name == "Interleaved" and len(set(plan.devices)) < size):
+    if (
+        size < 2
+        or name not in ("Grouped", "Interleaved", "Sequential")
+        or (name == "Interleaved" and len(set(plan.devices)) < size)
+    ):
         return False
     if count % {"Grouped": 2 * size, "Interleaved": size, "Sequential": 1}[name]:
         return False
     return all(len({homes[user] for user in tie}) == 1 for tie in profile.ties)
+
+
+def two_rounds(schedule, size, layers):
+    for count in range(2, size):
+        if size == min(2 * count, layers):
+            yield (*range(count), *range(size - count)[:: 1 if schedule.name == "Looped" else -1])
 
 
 def every_plan(profile, count, limits):
@@ -45,12 +63,15 @@ def every_plan(profile, count, limits):
             itertools.combinations(range(1, len(names)), size - 1), limits.schedules
         ):
             stages = tuple(tuple(names[i:j]) for i, j in zip((0, *cuts), (*cuts, len(names))))
-            mappings = [tuple(range(size))]
+            twice = schedule.name in ("Looped", "ZeroBubbleV") and size > 1
+            mappings = list(two_rounds(schedule, size, len(names))) if twice else [tuple(range(size))]
             if size > 2 and limits.for_ipus and any(min(tie) < cuts[-1] <= max(tie) for tie in profile.ties):
                 mappings.append((*range(size - 1), 0))
             flags = list(itertools.product([False, True] if limits.memory else [False], repeat=size))
             for devices, recompute in itertools.product(mappings, flags):
                 plan = Plan(stages, devices, schedule, recompute)
+                if twice and len(set(zip(devices, recompute[:-1]))) > len(set(devices[:-1])):
+                    continue  # a device's two stages recompute together
                 if max(devices) < limits.devices and (not limits.for_ipus or suits_ipus(profile, plan, count)):
                     yield plan
 
@@ -74,10 +95,10 @@ def check(profile, count, limits):
 def profiles(most_layers, tied=False):
     def build(rows, users):
         tie = tuple(sorted({user % len(rows) for user in users}))
-        layers = tuple(LayerCost(str(index), *row) for index, row in enumerate(rows))
+        layers = tuple(LayerCost(str(i), f, b + w, *sizes, 0, w) for i, (f, b, w, *sizes) in enumerate(rows))
         return Profile(layers, ties=(tie,) if tied and len(tie) > 1 else ())
 
-    row = st.tuples(st.integers(0, 30), st.integers(0, 30), st.integers(0, 9), st.integers(0, 3), st.integers(0, 5))
+    row = st.tuples(*(st.integers(0, most) for most in (30, 20, 15, 9, 3, 5)))
     rows = st.integers(1, most_layers).flatmap(lambda size: st.lists(row, min_size=size, max_size=size))
     return st.builds(build, rows, st.lists(st.integers(0, 9), min_size=2, max_size=3))
 
@@ -119,8 +140,10 @@ def test_gpipe_never_beats_interleaved(profile, count, devices):
 
 @pytest.mark.parametrize("schedule", PipelineSchedule)
 def test_the_micro_batches_in_flight_are_the_simulators(schedule):
-    for devices, count in itertools.product([[0], [0, 1, 2], [0, 0, 1, 1, 0]], [1, 3, 8]):
-        assert tuple(in_flight(schedule, devices, count)) == simulate(build_schedule(schedule, devices, count)).stash
+    for devices, count in itertools.product([[0], [0, 1, 2], [0, 0, 1, 1, 0]], [1, 3, 25]):
+        built = build_schedule(schedule, devices, count)
+        expected = [(held, in_backward(built, stage)) for stage, held in enumerate(simulate(built).stash)]
+        assert held_by_stage(schedule, devices, count) == expected
 
 
 def random_profile(layers, seed=0):
@@ -131,6 +154,21 @@ def random_profile(layers, seed=0):
 def test_a_large_search_is_exact_and_a_very_short_step_admits_that_it_is_not():
     assert find_plan(random_profile(200), 64, Limits(16)).gap == 0
     assert 0 < find_plan(random_profile(200), 4, Limits(16)).gap < 0.2
+
+
+@pytest.mark.parametrize("name", ["ZeroBubble", "Looped", "ZeroBubbleV"])
+@pytest.mark.parametrize("memory", [None, 190])
+def test_a_search_that_cannot_simulate_all_cuts_fits_and_is_within_its_gap(monkeypatch, name, memory):
+    layers = tuple(replace(layer, weight_gradient=layer.backward / 2) for layer in random_profile(16).layers)
+    profile, limits = Profile(layers), Limits(3, memory, (PipelineSchedule[name],))
+    best = find_plan(profile, 12, limits)
+    monkeypatch.setattr(descent, "_MOST_SIMULATED", 0)
+    plan = find_plan(profile, 12, limits)
+    (time, used), least = play(profile, plan, 12), play(profile, best, 12)[0]
+    assert best.gap == 0 < plan.gap and used <= (memory or used)
+    assert time * (1 - plan.gap) <= least <= time < 1.1 * least
+    with pytest.raises(UserError, match="too much"):
+        find_plan(profile, 12, replace(limits, memory=20))
 
 
 def test_a_long_step_is_extrapolated_from_its_steady_state():

@@ -1,6 +1,7 @@
 """Arrays or a dataset, as a stream of micro-batches."""
 
-from typing import Any, Iterator, List, Optional
+import itertools
+from typing import Any, Iterator, List, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -45,11 +46,19 @@ class Data:
         for start in range(0, count, self._batch_size):
             yield [array[order[start : start + self._batch_size]] for array in self._arrays]
 
+    def first(self, steps: Optional[int]) -> Iterator[MicroBatch]:
+        """That many micro-batches, or with None all."""
+        if steps is None:
+            self.require_end()
+        return itertools.islice(self.micro_batches(), steps if steps is None else whole_number("steps", steps, 1))
+
     def require_end(self) -> None:
         if self._dataset is not None:
             (size,) = self._keras.read([tf.data.experimental.cardinality(self._dataset)])
             if size == tf.data.experimental.INFINITE_CARDINALITY:
-                raise UserError("The dataset never ends. Leave out its repeat(), or give fit steps_per_epoch.")
+                raise UserError(
+                    "The dataset never ends. Leave out its repeat(), or give steps (to fit, steps_per_epoch)."
+                )
 
     def _spec(self, like: Any) -> Optional[tf.TensorSpec]:
         if like is None:
@@ -61,6 +70,24 @@ class Data:
         dtype = tf.as_dtype(like.dtype)
         dtype = tf.as_dtype(self._keras.api.backend.floatx()) if dtype == tf.float64 else dtype
         return tf.TensorSpec([None] + tf.TensorShape(like.shape).as_list()[1:], dtype)
+
+
+def as_dataset(micro_batches: Sequence[MicroBatch], count: Any, like: Sequence[tf.Tensor]) -> Any:
+    """The first `count` of what the list holds when they are read.
+
+    `from_generator` would change the settings of malloc for the whole process, which slows every later op.
+    """
+    dtypes = [tensor.dtype for tensor in like]
+
+    def fetch(index: int) -> List[np.ndarray]:
+        return [np.asarray(array, dtype.as_numpy_dtype) for array, dtype in zip(micro_batches[index], dtypes)]
+
+    @tf.autograph.experimental.do_not_convert()
+    def element(index: tf.Tensor) -> Tuple[tf.Tensor, ...]:
+        values = nest.flatten(tf.numpy_function(fetch, [index], dtypes))
+        return tuple(tf.ensure_shape(value, tensor.shape) for value, tensor in zip(values, like))
+
+    return tf.data.Dataset.range(count).map(element)
 
 
 def _as_array(value: Any) -> Optional[np.ndarray]:

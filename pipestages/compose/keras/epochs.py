@@ -23,6 +23,10 @@ def steps_of_each_epoch(data: Data, shuffle: bool, steps: Optional[int], size: i
     return (itertools.islice(stream, count) for _ in itertools.count())
 
 
+def scores_text(scores: Dict[str, Any]) -> str:
+    return ", ".join(f"{name} {np.mean(value):.4g}" for name, value in scores.items())
+
+
 def _joined(passes: Iterator[Iterator[MicroBatch]]) -> Iterator[MicroBatch]:
     for micro_batches in passes:
         first = next(micro_batches, None)
@@ -62,8 +66,7 @@ class Callbacks:
 
     def end_epoch(self, epoch: int, logs: Dict[str, Any]) -> None:
         if self._verbose:
-            scores = ", ".join(f"{name} {np.mean(value):.4g}" for name, value in logs.items())
-            print(f"Epoch {epoch + 1}/{self._epochs}: {scores}", flush=True)
+            print(f"Epoch {epoch + 1}/{self._epochs}: {scores_text(logs)}", flush=True)
         self._logs = logs
         self._call("on_epoch_end", epoch, logs)
 

@@ -3,11 +3,10 @@
 import itertools
 from typing import Any, Dict, Iterable, List, Optional, Sequence, Tuple
 
-import numpy as np
-
 from pipestages.compose.assignment import Assignment
-from pipestages.compose.keras.data import Data, MicroBatch
-from pipestages.compose.keras.epochs import Callbacks, steps_of_each_epoch
+from pipestages.compose.automatic import auto_plan
+from pipestages.compose.keras.data import Data, MicroBatch, as_dataset
+from pipestages.compose.keras.epochs import Callbacks, scores_text, steps_of_each_epoch
 from pipestages.compose.keras.options import COUNT, Options
 from pipestages.compose.keras.passes import Mode, Pass
 from pipestages.compose.keras.program import Program
@@ -16,6 +15,7 @@ from pipestages.compose.keras.structure import Structure
 from pipestages.compose.keras.versions import keras_of
 from pipestages.compose.network import Network
 from pipestages.errors import UserError
+from pipestages.schedule import Plan
 from pipestages.spec import whole_number
 from pipestages.tfcompat import nest
 
@@ -38,6 +38,7 @@ class PipelinedModel:
         self._stages: Dict[str, int] = {}
         self._devices: Optional[Sequence[int]] = None
         self._options = Options({})
+        self._planned: Dict[str, Any] = {}  # the keywords that go with automatic stages
         self._programs: Dict[Mode, Tuple[Any, Program]] = {}
         if layers:
             stages = [stage for stage, group in enumerate(model) for _ in nest.flatten(group)]
@@ -52,6 +53,7 @@ class PipelinedModel:
         """Takes those entries with their stages filled in, a stage number for each of them, or an `Assignment`."""
         self._stages = checked_stages(self._structure.calls, assignment)
         self._devices = assignment.devices if isinstance(assignment, Assignment) else None
+        self._planned = {}
 
     def set_pipelining_options(
         self, gradient_accumulation_steps_per_replica: Optional[int] = None, **rest: Any
@@ -71,13 +73,30 @@ class PipelinedModel:
         return as_assignment(self._stages, self._devices if mapping is None else mapping)
 
     def network(self, x: Any, y: Any = None, sample_weight: Any = None) -> Network:
-        """The model in training, for any graph, with copies of its present weights. The planner takes this.
+        """The model in training, for any graph, with copies of its present weights.
 
         Its fields are the flattened arrays of data like the given, and its outputs are `loss` and `examples`.
         """
         specs = self._prepared(Mode.FIT, Data(self._keras, x, y, sample_weight, None))
-        order = self.assignment() if self._stages else Assignment([[call.name for call in self._structure.calls]])
-        return Pass(self._structure, Mode.FIT, specs, self_contained=True).network(order)
+        return Pass(self._structure, Mode.FIT, specs, self_contained=True).network(self._order())
+
+    def auto_plan(
+        self, x: Any, y: Any = None, batch_size: Optional[int] = None, devices: int = 2, memory: Optional[float] = None
+    ) -> Plan:
+        """Time the layers on the first micro-batch, and take the fastest stages, schedule and recomputation."""
+        count, data = self._options.require_count(), Data(self._keras, x, y, None, batch_size)
+        self._options.require_engine()
+        recorded = Pass(self._structure, Mode.FIT, self._prepared(Mode.FIT, data), self_contained=True)
+        (first,) = _not_empty(list(itertools.islice(data.micro_batches(), 1)))
+
+        def make() -> Any:
+            dataset = as_dataset([first], 1, recorded.forward.inputs).cache().repeat()
+            return recorded.network(self._order()), recorded.training(self._options.reduction), dataset
+
+        plan = auto_plan(make, count, devices, memory=memory, **self._options.for_planning())
+        self.set_pipeline_stage_assignment(Assignment(plan.stages, plan.devices))
+        self._planned, self._options = plan.options, self._options.replace(device_mapping=None)
+        return plan
 
     def fit(
         self,
@@ -95,11 +114,12 @@ class PipelinedModel:
         steps_per_epoch: Optional[int] = None,
     ) -> Any:
         """Like Keras' `fit`, where a batch is a micro-batch and a step is a weight update. Returns the `History`."""
-        if self._options.count is None:
-            raise UserError(f"Say how many micro-batches make a step: set_pipelining_options({COUNT}=...).")
+        self._options.require_count()
         numbers = range(whole_number("initial_epoch", initial_epoch, 0), whole_number("epochs", epochs, 0))
         data = Data(self._keras, x, y, sample_weight, batch_size)
         validation = None if validation_data is None else self._validation(validation_data, batch_size)
+        if validation is not None:
+            validation.require_end()
         stream = steps_of_each_epoch(data, shuffle, steps_per_epoch, self._options.step_size)
         program = self._program(Mode.FIT, data)
         with Callbacks(self._keras, self.model, callbacks or (), epochs, verbose) as hooks:
@@ -118,21 +138,32 @@ class PipelinedModel:
         x: Any,
         y: Any = None,
         batch_size: Optional[int] = None,
+        verbose: int = 0,
         *,
+        steps: Optional[int] = None,
         sample_weight: Any = None,
         return_dict: bool = False,
     ) -> Any:
         """The loss, or if there are metrics a list of the loss and their values."""
         data = Data(self._keras, x, y, sample_weight, batch_size)
-        scores = self._measured(self._program(Mode.EVALUATE, data), data.micro_batches())
+        micro_batches = data.first(steps)
+        scores = self._measured(self._program(Mode.EVALUATE, data), micro_batches)
+        if verbose:
+            print(scores_text(scores), flush=True)
         values = [scores["loss"]] + [value for name, value in scores.items() if name != "loss"]
         return scores if return_dict else values if len(values) > 1 else values[0]
 
-    def predict(self, x: Any, batch_size: Optional[int] = None) -> Any:
+    def predict(self, x: Any, batch_size: Optional[int] = None, verbose: int = 0, steps: Optional[int] = None) -> Any:
         """The model's outputs for every example, in order."""
         data = Data(self._keras, x, None, None, batch_size)
-        program = self._program(Mode.PREDICT, data)
-        return program.joined(_not_empty(program.run(data.micro_batches())))
+        micro_batches, program = data.first(steps), self._program(Mode.PREDICT, data)
+        outputs = _not_empty(program.run(micro_batches))
+        if verbose:
+            print(f"Predicted {len(outputs):,} micro-batches.", flush=True)
+        return program.joined(outputs)
+
+    def _order(self) -> Assignment:
+        return self.assignment() if self._stages else Assignment([[call.name for call in self._structure.calls]])
 
     def _measured(self, program: Program, micro_batches: Iterable[MicroBatch], step: int = 0) -> Dict[str, Any]:
         _not_empty(program.run(micro_batches, step))
@@ -147,14 +178,13 @@ class PipelinedModel:
 
     def _program(self, mode: Mode, data: Data) -> Program:
         """Building takes seconds, so each mode's program is kept until something that it was made from changes."""
-        if mode is not Mode.FIT:
-            data.require_end()
         assignment, specs = self.assignment(), self._prepared(mode, data)
         trainable = [id(weight) for weight in self.model.trainable_weights]
         made_from = [self._options, self._keras.compilation(self.model), getattr(self.model, "optimizer", None)]
-        key = (assignment, repr(specs), trainable, list(map(id, made_from)), made_from)
+        key = (assignment, repr(specs), self._planned, trainable, list(map(id, made_from)), made_from)
         if mode not in self._programs or self._programs[mode][0] != key:
-            self._programs[mode] = key, Program(Pass(self._structure, mode, specs), assignment, self._options)
+            options = self._options.or_else(self._planned)
+            self._programs[mode] = key, Program(Pass(self._structure, mode, specs), assignment, options)
         return self._programs[mode][1]
 
     def _prepared(self, mode: Mode, data: Data) -> Any:
@@ -169,7 +199,7 @@ class PipelinedModel:
         return data.specs
 
 
-def _not_empty(outputs: List[List[np.ndarray]]) -> List[List[np.ndarray]]:
+def _not_empty(outputs: List[List[Any]]) -> List[List[Any]]:
     if not outputs:
         raise UserError("The dataset is empty.")
     return outputs

@@ -49,6 +49,21 @@ class Options:
         self._has_own_schedule = isinstance(given.get("pipeline_schedule"), Schedule)
         self.takes_any_count = serialized == self.replicas == 1 and not self._has_own_schedule
 
+    def replace(self, **changes: Any) -> "Options":
+        return Options({COUNT: self.count, **self._keywords, **changes})
+
+    def or_else(self, planned: Mapping[str, Any]) -> "Options":
+        """With the plan's value for each keyword that the user has left open."""
+        return self.replace(**{name: value for name, value in planned.items() if self._keywords.get(name) is None})
+
+    def require_count(self) -> int:
+        if self.count is None:
+            raise UserError(f"Say how many micro-batches make a step: set_pipelining_options({COUNT}=...).")
+        return self.count
+
+    def for_planning(self) -> Dict[str, Any]:
+        return {name: value for name, value in self._keywords.items() if name not in ("device_mapping", "repeat_count")}
+
     def require_engine(self) -> None:
         if choose_backend(self._keywords.get("backend")) != "engine":
             raise UserError(

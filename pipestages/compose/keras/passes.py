@@ -9,6 +9,8 @@ from pipestages.compose.keras.recording import Recording, names
 from pipestages.compose.keras.structure import Structure
 from pipestages.compose.layers import Layer
 from pipestages.compose.network import Network
+from pipestages.compose.training import Training
+from pipestages.options import ReductionMethod
 from pipestages.tfcompat import nest, tf
 
 _HEAD = "loss and metrics"
@@ -37,7 +39,7 @@ class Pass:
             self.forward = Recording(self._forward, present(specs), self.mirror)
             self.results = Recording(self._results, [], self.mirror)
         used = {key(variable) for variable in self.forward.variables.values()}
-        trained = self._model.trainable_weights if mode is Mode.FIT and not self_contained else []
+        trained = self._model.trainable_weights if mode is Mode.FIT else []
         self._weights = list({id(w): w for w in trained if key(self._keras.variable(w)) in used}.values())
         gradients = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self._weights]
         self.update = Recording(self._update, gradients, self.mirror)
@@ -57,7 +59,11 @@ class Pass:
         layers = [layer(name) for stage in assignment.stages for name in stage]
         return Network(layers, results, layer(_HEAD), fields=names(forward.inputs))
 
-    def optimizer(self) -> tf.train.Optimizer:
+    def training(self, reduction: ReductionMethod) -> Training:
+        weight = None if reduction is ReductionMethod.SUM else "examples"
+        return Training(self._optimizer, learning_rate=None, loss_weight=weight)
+
+    def _optimizer(self) -> tf.train.Optimizer:
         copies = [self.mirror.copy_of(self._keras.variable(weight)) for weight in self._weights]
         return _RecordedOptimizer(self.update, copies)
 

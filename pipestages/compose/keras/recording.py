@@ -11,7 +11,6 @@ from typing import Any, Callable, Dict, Iterable, Iterator, List, Sequence, Set
 
 from pipestages import tfcompat
 from pipestages.compose.keras.mirror import Mirror, kept_in
-from pipestages.compose.keras.versions import copy_handle_data, function_graph, gradient_function, variables_used
 from pipestages.engine.effects import EffectFinder, called_functions
 from pipestages.errors import UserError
 from pipestages.tfcompat import NodeDef, nest, tf
@@ -32,7 +31,7 @@ class Recording:
     def __init__(self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec], mirror: Mirror) -> None:
         self._mirror = mirror
         self.sections: Dict[str, List[tf.Operation]] = {}
-        self.graph = function_graph("recording")
+        self.graph = tfcompat.function_graph("recording")
         with self.graph.as_default(), tf.variable_creator_scope(_outside_functions):
             self.inputs = [tf.placeholder(spec.dtype, spec.shape, "field") for spec in specs]
             self.outputs = function(self, *self.inputs)
@@ -81,7 +80,7 @@ class Recording:
         made = tfcompat.copy_op(op, node, inputs)
         for original, tensor in zip(op.outputs, made.outputs):
             tensor.set_shape(original.shape)
-            copy_handle_data(original, tensor)
+            tfcompat.copy_handle_data(original, tensor)
         return made
 
     def _copy_functions(self, node: NodeDef) -> None:
@@ -108,7 +107,8 @@ class Recording:
             return tf.identity_n(inputs)[0].op
 
     def _sort_captures(self) -> None:
-        owners = {id(variable.handle): variable for variable in [*variables_used(self.graph), *self._mirror.known()]}
+        candidates = [*tfcompat.variables_used(self.graph), *self._mirror.known()]
+        owners = {id(variable.handle): variable for variable in candidates}
         pairs = list(zip(self.graph.internal_captures, self.graph.external_captures))
         self.variables = {inner.name: owners[id(outer)] for inner, outer in pairs if id(outer) in owners}
         others = [(inner, outer) for inner, outer in pairs if inner.name not in self.variables]
@@ -167,5 +167,6 @@ def _custom_gradient(op: tf.Operation) -> Any:
     """Record the gradient of `op`: its placeholders, its ops and its results."""
     arriving = [tf.placeholder(output.dtype, output.shape) for output in op.outputs]
     first = len(op.graph.get_operations())
-    leaving = [None if one is None else tf.convert_to_tensor(one) for one in gradient_function(op)(op, *arriving)]
+    gradients = tfcompat.gradient_function(op)(op, *arriving)
+    leaving = [None if one is None else tf.convert_to_tensor(one) for one in gradients]
     return arriving, [one for one in op.graph.get_operations()[first:] if one.type != "Placeholder"], leaving

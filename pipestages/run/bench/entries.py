@@ -9,9 +9,10 @@ from pipestages import values
 from pipestages.documents import normal_spelling, read_mapping
 from pipestages.errors import UserError
 from pipestages.run.bench import graphcore
-from pipestages.run.bench.runs import TIMING_KEYS, Run, Settings, Status, one_line
+from pipestages.run.bench.runs import TIMING_KEYS, Run, Settings, Status
 from pipestages.run.bench.sweeps import MAX_RUNS, sweep
 from pipestages.run.config import parse_layer
+from pipestages.run.console import one_line
 from pipestages.run.keys import Key
 from pipestages.run.model import Mode
 from pipestages.run.reader import find_config, read_settings

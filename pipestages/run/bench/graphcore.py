@@ -10,9 +10,10 @@ from pipestages import values
 from pipestages.documents import normal_spelling
 from pipestages.errors import UserError
 from pipestages.notices import report_once
-from pipestages.run.bench.runs import Run, Settings, Status, one_line
+from pipestages.run.bench.runs import Run, Settings, Status
 from pipestages.run.bench.shell_words import Command, parse_command
 from pipestages.run.bench.sweeps import sweep
+from pipestages.run.console import one_line
 from pipestages.run.model import Mode
 from pipestages.run.reader import read_settings
 from pipestages.run.registry import find_model, model_name

@@ -7,6 +7,7 @@ from typing import Any, Mapping, Optional, Tuple
 
 from pipestages import values
 from pipestages.documents import normal_spelling
+from pipestages.run.console import one_line
 from pipestages.run.keys import Key
 from pipestages.run.model import Mode
 
@@ -98,8 +99,3 @@ def spelt(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{spelt(item)}" for key, item in value.items()) + "}"
     return "null" if value is None else one_line(str(value))
-
-
-def one_line(text: str) -> str:
-    """A file's text without line breaks, and without the control characters that would steer a terminal."""
-    return " ".join("".join(character if character.isprintable() else " " for character in text).split())

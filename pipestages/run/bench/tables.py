@@ -3,9 +3,9 @@
 import collections
 from typing import Any, Callable, Dict, List, Optional, Sequence
 
-from pipestages.run.bench.runs import Run, Status, one_line, spelt
+from pipestages.run.bench.runs import Run, Status, spelt
 from pipestages.run.bench.summary import Record, measured
-from pipestages.run.console import shorten, table
+from pipestages.run.console import one_line, shorten, table
 
 _ABSENT = "-"
 _OVERLAP = "~"

@@ -1,0 +1,80 @@
+"""What `simulate` gives, in the form that a search needs: quickly, and for many sets of costs at once."""
+
+import functools
+import itertools
+from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
+
+import numpy as np
+
+from pipestages.schedule.actions import Action, Kind, Schedule
+from pipestages.schedule.rules import PipelineSchedule, build_schedule
+from pipestages.schedule.validator import execution_order, needs
+
+LONGEST = 512  # micro-batches; a longer step only repeats its steady state
+_LEADS = {PipelineSchedule.Sequential: 0, PipelineSchedule.Interleaved: 1, PipelineSchedule.Grouped: 2}
+
+
+class Held(NamedTuple):
+    """The most micro-batches that a stage has in flight, and that are between the start and end of their backward."""
+
+    in_flight: int
+    in_backward: int
+
+    @property
+    def gains_by_recomputing(self) -> bool:
+        return self.in_flight > self.in_backward
+
+
+def held_by_stage(schedule: PipelineSchedule, devices: Sequence[int], count: int) -> List[Held]:
+    places = np.cumsum(np.diff(devices, prepend=devices[0]) != 0).tolist()
+    if schedule in _LEADS:
+        return [Held(min(_LEADS[schedule] * (places[-1] - place) + 1, count), 1) for place in places]
+    if schedule is PipelineSchedule.GPipe:
+        return [Held(count, 1)] * len(places)
+    if schedule is PipelineSchedule.ZeroBubble:
+        return [Held(min(places[-1] + 1, count), min(place + 1, count)) for place in places]
+    actions = _schedule(schedule, tuple(devices), min(count, 4 * len(devices))).devices
+    kinds = [[one.kind for one in actions[device] if one.stage == stage] for stage, device in enumerate(devices)]
+    return [Held(_most_open(own, Kind.F), max(_most_open(own, Kind.B), 1)) for own in kinds]
+
+
+def step_times(
+    schedule: PipelineSchedule, devices: Sequence[int], count: int, costs: Any, longest: int = LONGEST
+) -> Any:
+    """`costs` has the forward time, the backward time, and the weight gradient's part of that, each by stage."""
+    if count > longest:
+        half = longest // 2
+        short, long = (step_times(schedule, devices, n, costs) for n in (half, 2 * half))
+        return long + (long - short) * (count - 2 * half) / half
+    forward, backward, weight_gradient = map(np.asarray, costs)
+    times = {Kind.F: forward, Kind.BW: backward, Kind.B: backward - weight_gradient, Kind.W: weight_gradient}
+    rows = {kind: list(time) for kind, time in times.items()}
+    free: Dict[int, Any] = dict.fromkeys(devices, np.zeros(forward.shape[1:]))
+    ended: List[Any] = []
+    for stage, kind, awaited in _order(schedule, tuple(devices), count):
+        start = free[devices[stage]]
+        for place in awaited:
+            start = np.maximum(start, ended[place])
+        ended.append(start + rows[kind][stage])
+        free[devices[stage]] = ended[-1]
+    return np.max(list(free.values()), axis=0)
+
+
+_schedule = functools.lru_cache(maxsize=4)(build_schedule)
+
+
+@functools.lru_cache(maxsize=4)
+def _order(schedule: PipelineSchedule, devices: Tuple[int, ...], count: int) -> List[Tuple[int, Kind, List[int]]]:
+    """Each action's stage and kind, and the places in this list of what it waits for on other devices."""
+    built: Schedule = _schedule(schedule, devices, count)
+    order = execution_order(built)
+    places: Dict[Action, int] = {action.parts()[0]: place for place, action in enumerate(order)}
+
+    def awaited(action: Action) -> List[int]:
+        return [places[need] for need in needs(action, len(devices)) if devices[need.stage] != devices[action.stage]]
+
+    return [(action.stage, action.kind, awaited(action)) for action in order]
+
+
+def _most_open(kinds: Sequence[Kind], opening: Kind) -> int:
+    return max(itertools.accumulate((kind is opening) - (kind in (Kind.W, Kind.BW)) for kind in kinds))
