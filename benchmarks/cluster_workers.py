@@ -16,15 +16,10 @@ from pipestages.run.launch import shares
 
 
 class Workers:
-    """Runs the `prepare` function that `target` names on `count` workers.
-
-    Attributes:
-        traffic: for each call of `run`, the bytes per step on loopback. All programs count, so keep the machine idle.
-    """
+    """Runs the `prepare` function that `target` names on `count` workers."""
 
     def __init__(self, name: str, target: str, workload: Workload, count: int, folder: Path) -> None:
         self.name, self._folder, self._count = name, folder, count
-        self.traffic: List[float] = []
         self._stack = contextlib.ExitStack()
         ports = self._stack.enter_context(reserved_ports(count))
         workers = []
@@ -36,10 +31,13 @@ class Workers:
         self._chief = workers[0]
 
     def run(self, steps: int) -> Tuple[float, List[float]]:
+        return self._chief.run(steps)
+
+    def bytes_of_a_step(self) -> int:
+        """All that crosses the loopback interface meanwhile, with headers, heartbeats and other programs' traffic."""
         before = _loopback_bytes()
-        result = self._chief.run(steps)
-        self.traffic.append((_loopback_bytes() - before) / steps)
-        return result
+        self.run(1)
+        return _loopback_bytes() - before
 
     def peak_bytes(self) -> List[int]:
         """Each worker's largest resident size so far."""

@@ -4,7 +4,7 @@ import contextlib
 import statistics
 import tempfile
 from pathlib import Path
-from typing import Dict, List, Sequence
+from typing import Any, Callable, Dict, List, Sequence
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from benchmarks.workloads import Workload
 _WARM_UP_STEPS = 3
 
 
-def measure(workload: Workload, names: Sequence[str], rounds: int, seconds: float) -> Dict[str, List[float]]:
+def measure(
+    workload: Workload, names: Sequence[str], rounds: int, seconds: float, start: Callable[..., Any] = start
+) -> Dict[str, List[float]]:
     """Each contender's samples per second in each round."""
     names = [name for name in names if workload.kind != "bert" or name in (ENGINE, PEER)]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
@@ -37,9 +39,9 @@ def measure(workload: Workload, names: Sequence[str], rounds: int, seconds: floa
 
 
 def row(workload: Workload, names: Sequence[str], speeds: Dict[str, List[float]]) -> List[str]:
-    """The engine's median speed, then its ratio to each other contender: the median, and the range over the rounds."""
-    cells = [workload.name, f"{statistics.median(speeds[ENGINE]):,.0f}"]
+    """The first contender's median speed, then its ratio to each other: the median, and the range over the rounds."""
+    cells = [workload.name, f"{statistics.median(speeds[names[0]]):,.0f}"]
     for name in names[1:]:
-        ratios = sorted(ours / theirs for ours, theirs in zip(speeds[ENGINE], speeds.get(name, [])))
+        ratios = sorted(ours / theirs for ours, theirs in zip(speeds[names[0]], speeds.get(name, [])))
         cells.append(f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})" if ratios else "not run")
     return cells
