@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, ClassVar, Dict, Mapping, Option
 import numpy as np
 
 from pipestages.errors import UserError
+from pipestages.notices import report_once
 from pipestages.run.config import Config
 from pipestages.run.keys import Key, is_auto
 
@@ -114,7 +115,8 @@ class Model(abc.ABC):
         if not is_auto(self.config):
             return None
         if "device_mapping" in self.config.given:
-            raise UserError("pipeline_splits is auto, which chooses the devices too. Unset device_mapping; set shards.")
+            shards = self.config["shards"]
+            report_once(f"device_mapping has no effect: pipeline_splits is auto, for up to {shards} devices (shards).")
         if self.plan is None:
             return spread_evenly(layers, self.config["shards"])
         return Assignment(self.plan.stages, self.plan.devices)

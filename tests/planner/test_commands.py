@@ -123,12 +123,13 @@ def test_sizes_as_people_write_them(text, size):
     assert load_model(AUTO, {"device_memory": text}).config["device_memory"] == size
 
 
-@pytest.mark.parametrize("name, first", [("digits", "stage0"), ("squad", "emb")])
-def test_the_bundled_models_take_a_plan(name, first):
-    settings = {"pipeline_splits": "auto", "device_mapping": None, "init_checkpoint": None}
+@pytest.mark.parametrize("name, first", [("digits", "stage0"), ("bert-tiny", "emb")])
+def test_the_bundled_models_take_a_plan_in_place_of_their_own_cuts(name, first, caplog):
+    settings = {"pipeline_splits": "auto", "init_checkpoint": None}
     model = load_job(name, overrides=[settings]).model
     with fresh_graph(model.config):
         layers = [layer for (layer,) in Runner(model, Mode.TRAIN).program.layers]
         model.plan = Plan(((first,), tuple(layers[1:])), (0, 1), PipelineSchedule.Grouped, (True, False))
         runner = Runner(model, Mode.TRAIN)
     assert (runner.program.layers, runner.options["recompute"]) == (model.plan.stages, [True, False])
+    assert ("device_mapping has no effect" in caplog.text) == (name == "bert-tiny")
