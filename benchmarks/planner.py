@@ -4,12 +4,14 @@ import argparse
 import contextlib
 import random
 import statistics
+import sys
 import time
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
 import pipestages as ps
+from benchmarks.steps import print_table
 from pipestages import compose
 from pipestages.run import Mode
 from pipestages.run.auto import TRIAL_RATE, settle
@@ -35,7 +37,6 @@ BERT_MINI = {
     "optimizer": "adamw",
 }
 RESNET_20 = {"model": "resnet", "model_size": 20, "dataset": "cifar-10", "micro_batch_size": 16}
-_NEIGHBOURS = 2  # cuts tried on each side of the automatic one
 _DISTINCT = 0.03  # two cuts count as one unless they move this share of the work
 
 Step = Callable[[], Any]
@@ -105,7 +106,7 @@ def _cut(profile: Profile, place: int, schedule: PipelineSchedule) -> Plan:
     return Plan((names[:place], names[place:]), (0, 1), schedule, (False, False))
 
 
-def _rivals(profile: Profile, automatic: Plan) -> Iterator[Plan]:
+def _rivals(profile: Profile, automatic: Plan, neighbours: int) -> Iterator[Plan]:
     """The automatic cut under each schedule that the search may overlap, and the nearest cuts on each side of it."""
     work = np.cumsum([0] + [layer.forward + layer.backward for layer in profile.layers])
     place = min(len(automatic.stages[0]), len(profile.layers) - 1)
@@ -113,7 +114,7 @@ def _rivals(profile: Profile, automatic: Plan) -> Iterator[Plan]:
     for others in (range(place - 1, 0, -1), range(place + 1, len(profile.layers))):
         tried = [place]
         for other in others:
-            if len(tried) <= _NEIGHBOURS and abs(work[other] - work[tried[-1]]) > _DISTINCT * work[-1]:
+            if len(tried) <= neighbours and abs(work[other] - work[tried[-1]]) > _DISTINCT * work[-1]:
                 tried.append(other)
                 yield _cut(profile, other, automatic.schedule)
 
@@ -145,18 +146,18 @@ def _title(plan: Plan) -> str:
     return f"{plan.stages[-1][0] if len(plan.stages) > 1 else 'no cut'}, {plan.schedule.name}"
 
 
-def compare(name: str, rounds: int, seconds: float) -> Tuple[str, ...]:
-    """Prints each plan's times, and returns the model's row of the summary."""
+def compare(name: str, rounds: int, seconds: float, neighbours: int) -> Tuple[str, ...]:
+    """The model's row of the table. Each plan's times go to standard error."""
     with contextlib.ExitStack() as sessions:
         profile, automatic, start = SUBJECTS[name](sessions)
         even = _cut(profile, len(profile.layers) // 2, PipelineSchedule.Interleaved)
-        plans = dict.fromkeys([automatic, even, *_rivals(profile, automatic)])
+        plans = dict.fromkeys([automatic, even, *_rivals(profile, automatic, neighbours)])
         times = _rounds({plan: start(plan) for plan in plans}, rounds, seconds)
     predicted = {plan: predict(profile, plan, COUNT).step_time for plan in plans}
     milliseconds = {plan: _spread([1e3 * value for value in times[plan]], 0) for plan in plans}
     for plan in plans:
         figures = f"{1e3 * predicted[plan]:.0f} ms predicted, {milliseconds[plan]} measured"
-        print(f"{name}, cut before {_title(plan)}: {figures}", flush=True)
+        print(f"{name}, cut before {_title(plan)}: {figures}", file=sys.stderr)
     best = min((plan for plan in plans if plan != automatic), key=lambda plan: statistics.median(times[plan]))
     gains = [_spread(np.divide(times[plan], times[automatic]).tolist(), 2) for plan in (best, even)]
     error = predicted[automatic] / statistics.median(times[automatic]) - 1
@@ -185,12 +186,12 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", choices=SUBJECTS, default=list(SUBJECTS))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.5, help="for each plan in each round")
+    parser.add_argument("--neighbours", type=int, default=3, help="cuts to try on each side of the automatic one")
     arguments = parser.parse_args()
-    header = ("model", "cut before", "predicted ms", "measured ms", "against the best other", "against an even split")
-    rows = [compare(name, arguments.rounds, arguments.seconds) for name in arguments.models]
-    for cells in (header, ("---",) * len(header), *rows):
-        print("| " + " | ".join(cells) + " |")
-    print(f"Search, 200 layers on 16 devices, count 64: {search_seconds(64):.2f} s")
+    header = ("Model", "Cut before", "Predicted ms", "Measured ms", "Against the best other", "Against an even split")
+    rows = [compare(name, arguments.rounds, arguments.seconds, arguments.neighbours) for name in arguments.models]
+    print_table(header, rows)
+    print(f"A search over 200 layers on 16 devices, with a count of 64, takes up to {search_seconds(64):.2f} s.")
 
 
 if __name__ == "__main__":

@@ -1,38 +1,38 @@
-"""Prints the stash sizes and step times of docs/precision.md."""
+"""Prints the tables of stash sizes and step times in docs/precision.md."""
 
+import multiprocessing
+import os
 import statistics
-from typing import Any, Dict, Mapping
+from typing import Any, Dict, List, Mapping, Tuple
 
-from benchmarks.steps import Training, interleaved, print_row, ratio, timing_arguments
+from benchmarks.steps import Training, interleaved, print_table, ratio, timing_arguments
 from pipestages.engine.registry import built_pipelines
 from pipestages.schedule import Kind
 
 # One micro-batch a step keeps the rounds short, and gives the update its largest share of a step.
 SETTINGS = {"gradient_accumulation_count": 1, "loss_scaling": 128}
-DTYPES = ("float32", "bfloat16", "float16")
-LESS_FUSED = {
+CONFIGS, DTYPES = ("digits", "bert-tiny"), ("float32", "bfloat16", "float16")
+FUSIONS = {
     "nothing fused": {"fused_adam": False, "fused_clip_norm": False},
     "Adam fused": {"fused_adam": True, "fused_clip_norm": False},
+    "Adam and clip-norm fused": {"fused_adam": True, "fused_clip_norm": True},
 }
 
-Groups = Dict[str, Dict[str, Training]]
+Row = Tuple[str, ...]
 
 
-def prepare() -> Groups:
-    """Groups of trainings, each to be set against the first of its group."""
-    groups = {config: {dtype: _training(config, dtype) for dtype in DTYPES} for config in ("digits", "bert-tiny")}
-    less_fused = {name: _training("bert-tiny", policy) for name, policy in LESS_FUSED.items()}
-    return {**groups, "bert-tiny in float32": {**less_fused, "both fused": groups["bert-tiny"]["float32"]}}
+def type_rows(rounds: int, seconds: float) -> List[Row]:
+    rows: List[Row] = []
+    for config in CONFIGS:
+        trainings = {dtype: _training(config, dtype) for dtype in DTYPES}
+        for dtype, against in _against_first(interleaved(trainings, rounds, seconds)).items():
+            rows.append((config, dtype, f"{stash_bytes(trainings[dtype]) / 1024:,.0f}", against))
+    return rows
 
 
-def report(groups: Mapping[str, Mapping[str, Training]], rounds: int, seconds: float) -> None:
-    print_row("config", "policy", "stash, KiB", "ms a step", "against the first")
-    for title, trainings in groups.items():
-        times = interleaved(trainings, rounds, seconds)
-        first = next(iter(times.values()))
-        for name, training in trainings.items():
-            stash, step = f"{stash_bytes(training) / 1024:,.0f}", f"{statistics.median(times[name]) * 1000:,.1f}"
-            print_row(title, name, stash, step, ratio(times[name], first))
+def fusion_rows(rounds: int, seconds: float) -> List[Row]:
+    times = interleaved({name: _training("bert-tiny", policy) for name, policy in FUSIONS.items()}, rounds, seconds)
+    return [(name, f"{1e3 * statistics.median(times[name]):.1f}", one) for name, one in _against_first(times).items()]
 
 
 def stash_bytes(training: Training) -> int:
@@ -46,6 +46,22 @@ def _training(config: str, policy: Any) -> Training:
     return Training(config, {**SETTINGS, "precision_policy": policy})
 
 
-if __name__ == "__main__":
+def _against_first(times: Mapping[str, List[float]]) -> Dict[str, str]:
+    first = next(iter(times.values()))
+    return {name: "1" if turns is first else ratio(turns, first) for name, turns in times.items()}
+
+
+def main() -> None:
     arguments = timing_arguments("precision", __doc__)
-    report(prepare(), arguments.rounds, arguments.seconds)
+    timing = arguments.rounds, arguments.seconds
+    native, fusions = type_rows(*timing), fusion_rows(*timing)
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # read once, so it takes a new process
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        held = pool.apply(type_rows, timing)
+    header = ("Config", "Type", "Stash, KiB", "Step time against float32", "The same, held to AVX2")
+    print_table(header, [(*row, other[-1]) for row, other in zip(native, held)])
+    print_table(("bert-tiny in float32", "ms a step", "Against nothing fused"), fusions)
+
+
+if __name__ == "__main__":
+    main()

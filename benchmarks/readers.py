@@ -5,13 +5,13 @@ import statistics
 import struct
 import tempfile
 from pathlib import Path
-from typing import Any, Dict, Mapping, Tuple
+from typing import Any, Dict, Iterator, Mapping, Tuple
 
 import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from benchmarks.steps import Training, interleaved, print_row, ratio, timing_arguments
+from benchmarks.steps import Training, interleaved, print_table, ratio, timing_arguments
 from pipestages.run.job import load_job
 from pipestages.tfcompat import tf
 
@@ -54,12 +54,11 @@ def prepare(folder: Path) -> Pairs:
     }
 
 
-def report(pairs: Pairs, rounds: int, seconds: float) -> None:
-    print_row("format and network", "read, images/s", "trained, images/s", "ratio")
+def rows(pairs: Pairs, rounds: int, seconds: float) -> Iterator[Tuple[str, ...]]:
     for title, (reading, training) in pairs.items():
         times = interleaved({"read": reading, "trained": training}, rounds, seconds)
         rates = [f"{training.runner.global_batch_size / statistics.median(turns):,.0f}" for turns in times.values()]
-        print_row(title, *rates, ratio(times["trained"], times["read"]))
+        yield (title, *rates, ratio(times["trained"], times["read"]))
 
 
 def _noise(*shape: int) -> np.ndarray:
@@ -95,4 +94,5 @@ def _write_photographs(folder: Path) -> None:
 if __name__ == "__main__":
     arguments = timing_arguments("readers", __doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        report(prepare(Path(scratch)), arguments.rounds, arguments.seconds)
+        header = ("Format and network", "Read, images/s", "Trained, images/s", "Ratio")
+        print_table(header, rows(prepare(Path(scratch)), arguments.rounds, arguments.seconds))

@@ -1,9 +1,10 @@
 """Training steps of the bundled configs, timed against each other in one process."""
 
 import argparse
+import itertools
 import statistics
 import time
-from typing import Any, Callable, Dict, List, Mapping, Sequence
+from typing import Any, Callable, Dict, Iterable, List, Mapping, Sequence
 
 import pipestages as ps
 from pipestages.run import Mode
@@ -54,5 +55,8 @@ def ratio(above: Sequence[float], below: Sequence[float]) -> str:
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def print_row(*cells: str) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """In Markdown, each row as soon as it is known."""
+    for cells in itertools.chain([header, ["---"] * len(header)], rows):
+        print("| " + " | ".join(cells) + " |", flush=True)
+    print()

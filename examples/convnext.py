@@ -203,8 +203,10 @@ def compare(rounds: int = 7, steps: int = 4) -> None:
             times[step].append(1e3 * (time.perf_counter() - began) / steps)
     own, folded = (values[1:] for values in times.values())  # the first round warms up
     gains = np.divide(own, folded)
-    print(f"A step takes {statistics.median(own):.0f} ms, and with folded blocks {statistics.median(folded):.0f} ms.")
-    print(f"Speed-up: {np.median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f} in {rounds} rounds)")
+    print(f"A step takes {statistics.median(own):.0f} ms, and with folded blocks {statistics.median(folded):.0f} ms:")
+    print(
+        f"{np.median(gains):.2f} times as fast ({min(gains):.2f} to {max(gains):.2f} in {rounds} interleaved rounds)."
+    )
 
 
 def main() -> None:
