@@ -6,7 +6,7 @@ from pipestages import tfcompat
 from pipestages.engine import marks, randomness
 from pipestages.engine.dataflow import Dataflow, Rate, in_order
 from pipestages.engine.effects import PURE, called_functions
-from pipestages.engine.functions import edit_calls, name_under
+from pipestages.engine.functions import edit_calls, follow_caller, name_under
 from pipestages.engine.kernels import Attributes
 from pipestages.engine.position import Position
 from pipestages.tfcompat import tf
@@ -99,6 +99,7 @@ class Copier:
         if self._flow.effects(op).draws:
             base = randomness.base_seed(self._step, self._position.micro_batch, self._position.replica)
             waits = self._seeder.seed(op, node, inputs, base)
-        edit_calls(node, name_under(tf.get_default_graph().get_name_scope()))
+        moves = [] if self._flow.is_update(op) else [follow_caller(self._flow.trace.devices)]
+        edit_calls(node, name_under(tf.get_default_graph().get_name_scope()), *moves)
         with tf.control_dependencies(waits):
             return tfcompat.copy_op(op, node, inputs)

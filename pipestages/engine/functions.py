@@ -1,6 +1,6 @@
 """Gives a conditional, a loop or a call its own edited copies of the functions that it runs."""
 
-from typing import Callable
+from typing import Callable, Sequence
 
 from pipestages import tfcompat
 from pipestages.engine.effects import called_functions
@@ -10,11 +10,11 @@ from pipestages.tfcompat import FunctionDef, NodeDef, tf
 Edit = Callable[[FunctionDef], None]
 
 
-def edit_calls(node: NodeDef, edit: Edit) -> None:
-    """Point `node` at copies of its functions that `edit` has changed, at any depth, in a fixed order."""
+def edit_calls(node: NodeDef, *edits: Edit) -> None:
+    """Point `node` at copies of its functions that `edits` have changed, at any depth, in a fixed order."""
     for function in called_functions(node):
-        function.name = _edited(function.name, edit)
-    node.op = _edited(node.op, edit)  # an op may also be a call by its type
+        function.name = _edited(function.name, edits)
+    node.op = _edited(node.op, edits)  # an op may also be a call by its type
 
 
 def name_under(scope: str) -> Edit:
@@ -38,7 +38,18 @@ def name_under(scope: str) -> Edit:
     return edit
 
 
-def _edited(name: str, edit: Edit) -> str:
+def follow_caller(stage_devices: Sequence[str]) -> Edit:
+    """A function's nodes remember the device that they were traced on, and every replica would run them there."""
+
+    def edit(definition: FunctionDef) -> None:
+        for node in definition.node_def:
+            on_any_worker = tf.DeviceSpec.from_string(node.device).replace(job=None, replica=None, task=None)
+            node.device = "" if node.device in stage_devices else on_any_worker.to_string()
+
+    return edit
+
+
+def _edited(name: str, edits: Sequence[Edit]) -> str:
     graph = tf.get_default_graph()
     original = tfcompat.function_definition(graph, name)
     if original is None:
@@ -47,8 +58,9 @@ def _edited(name: str, edit: Edit) -> str:
     definition.CopyFrom(original)
     with tf.name_scope(None):
         definition.signature.name = unique_name(name + "_copy")
-    edit(definition)
+    for edit in edits:
+        edit(definition)
     for node in sorted(definition.node_def, key=lambda node: node.name):
-        edit_calls(node, edit)
+        edit_calls(node, *edits)
     tfcompat.add_function(graph, definition)
     return definition.signature.name
