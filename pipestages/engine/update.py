@@ -141,10 +141,21 @@ class Update:
 
     def _total(self, gradient: Gradient, at: Optional[Position]) -> tf.Tensor:
         """One replica's accumulated gradient, or with no position the mean of all replicas'."""
+        sums = [(at.copy, at.lane)] if at else [(copy, 0) for copy in range(self._placement.copies)]
         with tf.device(gradient.variable.device):
-            parts = [a.total(at.copy, at.lane) if at else a.pooled_total() for a in self._accumulators[gradient]]
+            parts = _summed_by_device([one.total(*where) for where in sums for one in self._accumulators[gradient]])
             if not parts:
                 return tf.zeros(gradient.total.shape, gradient.total.dtype)
             total = sum(parts[1:], parts[0])
+            total = total if len(sums) == 1 else total / len(sums)
             total = total if self._weight is None else tf.div_no_nan(total, tf.cast(self._weight, total.dtype))
             return tf.cast(total, gradient.total.dtype)
+
+
+def _summed_by_device(parts: Sequence[tf.Tensor]) -> List[tf.Tensor]:
+    """A device may hold several parts of a tied weight's gradient, and sends only their sum."""
+    sums: Dict[str, tf.Tensor] = {}
+    for part in parts:
+        with tf.device(part.device):
+            sums[part.device] = sums[part.device] + part if part.device in sums else part
+    return list(sums.values())
