@@ -81,13 +81,23 @@ class Infeed:
         return self._readers
 
     def _should_ship(self) -> bool:
-        can_ship = not self._is_settled and shipping.can_ship(self._dataset)
-        if self._read_on_workers is None:
-            return can_ship and (is_one_machine() or not shipping.reads_files(self._dataset))
-        if self._read_on_workers and not can_ship:
-            reason = "its initializer or another pipeline came first" if self._is_settled else shipping.CONDITIONS
-            raise ValueError(f"With read_on_workers=True replicas must read the infeed themselves, but {reason}.")
-        return self._read_on_workers
+        if self._read_on_workers is False:
+            return False
+        obstacle = self._obstacle()
+        if obstacle and self._read_on_workers:
+            raise ValueError(f"With read_on_workers=True replicas must read the infeed themselves, but {obstacle}.")
+        if obstacle:
+            report_once(f"The chief reads the data of all replicas and sends it to them, since {obstacle}.")
+        return not obstacle
+
+    def _obstacle(self) -> str:
+        if self._is_settled:
+            return "the infeed's initializer or another pipeline came first"
+        if not shipping.can_ship(self._dataset):
+            return shipping.CONDITIONS
+        if not self._read_on_workers and not is_one_machine() and shipping.reads_files(self._dataset):
+            return "the other hosts may lack its files. If they have them, set read_on_workers"
+        return ""
 
     def _ship(self, devices: Sequence[str]) -> None:
         self._readers = []

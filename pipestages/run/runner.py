@@ -121,10 +121,8 @@ class Runner:
 
     def build(self, micro_batches: Any, steps_per_call: int = 1) -> None:
         """Traces the pipeline, which reads the dataset `micro_batches`."""
-        infeed, outfeed = (
-            ps.InfeedQueue(micro_batches.prefetch(min(self.micro_batches_per_step, 64))),
-            ps.OutfeedQueue(),
-        )
+        dataset = micro_batches.prefetch(min(self.micro_batches_per_step, 64))
+        infeed, outfeed = ps.InfeedQueue(dataset, read_on_workers=self.config["read_on_workers"]), ps.OutfeedQueue()
         step = ps.pipeline(
             list(self.program.stages),
             repeat_count=steps_per_call,
