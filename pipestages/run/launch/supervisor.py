@@ -21,7 +21,7 @@ from pipestages.run.signals import deferred_signals
 
 MAX_WORKERS = 256
 _SECONDS_BETWEEN_LOOKS = 0.05
-_SECONDS_TO_FOLLOW = 3  # for the other workers to end by themselves, with their own messages, once one has
+_SECONDS_TO_FOLLOW = 15  # for the other workers to end by themselves, with their own messages, once one has
 
 _logger = logging.getLogger(__name__)
 
@@ -104,12 +104,20 @@ def _wait(workers: Sequence[Any], signals: List[int]) -> _Ending:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     ended = [_Ending(index, worker.returncode) for index, worker in enumerate(workers) if worker.poll() is not None]
     deadline = time.monotonic() + _SECONDS_TO_FOLLOW
-    while time.monotonic() < deadline and any(worker.poll() is None for worker in workers):
+    while time.monotonic() < deadline and not signals and any(map(_is_running, workers)):
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     if chief.returncode == 0:
         return _Ending(0, 0)
     # Of those that ended together, one that reports a loss is not its cause.
     return min((ending for ending in ended if ending.status), key=lambda ending: ending.status == WORKER_LOST)
+
+
+def _is_running(worker: Any) -> bool:
+    """False for a stopped process too, which will have nothing more to say."""
+    with contextlib.suppress(AttributeError, ChildProcessError):  # not every system has waitid; it has just ended
+        if worker.poll() is None and os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
+            return False
+    return worker.poll() is None
 
 
 def _describe_kill(who: str, number: int) -> str:
