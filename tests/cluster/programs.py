@@ -35,6 +35,7 @@ def pipeline():
             gradient_accumulation_count=3,
             repeat_count=2,
             infeed_queue=infeed,
+            outfeed_queue=ps.OutfeedQueue(),
             optimizer_function=lambda value: ps.OptimizerFunctionOutput(tf.train.GradientDescentOptimizer(0.1), value),
             jit=False,
         )

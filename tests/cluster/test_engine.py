@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import pipestages as ps
-from benchmarks.cluster_traffic import partitions
 from pipestages.optim import LAMB, ClipByGlobalNorm, DynamicScale, LossScaleOptimizer
 from pipestages.tfcompat import tf
 from tests.cluster import servers
 from tests.cluster.servers import DEVICES, workers
+from tests.cluster.traffic import TracedRun
 from tests.engine import models
 from tests.engine.conftest import graph  # noqa: F401
 from tests.engine.harness import (
@@ -93,7 +93,7 @@ def test_inference_with_a_tensor_for_a_count_and_replicas_that_meet_in_a_stage()
     assert sums.tolist() == [[4 * n + 1] * 2 for n in range(20)]
 
 
-def test_python_runs_on_the_chief():
+def test_python_runs_on_the_chief(caplog):
     def doubled(x):
         return tf.cond(x > 2, lambda: tf.reshape(tf.numpy_function(lambda v: 2 * v, [x], tf.float32), []), lambda: x)
 
@@ -102,9 +102,10 @@ def test_python_runs_on_the_chief():
         outfeed = ps.OutfeedQueue()
         op = ps.pipeline([same, doubled], 3, infeed_queue=infeed, outfeed_queue=outfeed, replicas=2)
         with started(infeed) as session:
-            graphs = partitions(session, op)
+            run = TracedRun(session, op)
             assert session.run(outfeed.dequeue())[0].tolist() == [[0, 1], [2, 6], [8, 10]]
-    assert {n.device for g in graphs for n in g.node if n.op in ("PyFunc", "IteratorGetNext")} == {DEVICES[0]}
+    assert run.devices_of("PyFunc") == run.devices_of("IteratorGetNext") == {0}
+    assert "The chief reads the data of all replicas" in caplog.text
 
 
 def test_a_step_that_fails_or_runs_out_of_data_changes_nothing():

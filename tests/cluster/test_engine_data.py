@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import pipestages as ps
-from benchmarks.cluster_traffic import partitions, transfers
 from pipestages.engine.shipping import can_ship, share_of
 from pipestages.tfcompat import tf
 from tests.cluster.servers import workers
+from tests.cluster.traffic import TracedRun
 from tests.engine.conftest import graph  # noqa: F401
 from tests.engine.harness import counting, run_once, same, started
 
@@ -59,7 +59,7 @@ def test_replicas_read_files_on_their_own_workers_in_the_order_of_one_process(tm
         infeed, outfeed = ps.InfeedQueue(dataset), ps.OutfeedQueue()
         op = ps.pipeline([same], 4, repeat_count=3, infeed_queue=infeed, outfeed_queue=outfeed, replicas=4)
         with started(infeed) as session:
-            assert {one.loop for one in transfers(partitions(session, op))} <= {"", "step"}
+            assert TracedRun(session, op).devices_of("IteratorGetNext") == {0, 1}
             assert session.run(outfeed.dequeue())[0].tolist() == expected.reshape(12, 4).tolist()
             session.run(infeed.initializer)
             session.run(infeed.deleter)

@@ -55,7 +55,9 @@ def test_a_run_moves_from_one_process_to_three_and_back_and_a_signal_to_any_work
     others[1].send_signal(signal.SIGTERM)
     (chief.folder / "go").touch()
     assert statuses(workers) == [143] * 3, chief.read("stderr")
-    assert [process.read("stderr") for process in workers] == [""] * 3
+    assert [other.read("stderr") for other in others] == ["", ""]
+    (notice,) = chief.read("stderr").splitlines()
+    assert "no work for /job:worker/task:2" in notice
     assert not any((other.folder / "out").exists() for other in others)
     steps = ["--set", f"num_train_steps={json.loads(chief.read('out/results.json'))['steps'] + 1}"]
     shutil.copytree(chief.folder / "out", tmp_path / "moved")

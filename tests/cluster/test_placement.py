@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 import pipestages as ps
-from benchmarks.cluster_traffic import partitions, transfers
 from pipestages.tfcompat import tf
 from tests.cluster.servers import DEVICES, workers
+from tests.cluster.traffic import TracedRun, number_of
 from tests.engine import models
 from tests.engine.conftest import graph  # noqa: F401
 from tests.engine.harness import Case, assert_same, dense, run_pipelined, run_plain, started, weight
@@ -20,76 +20,82 @@ def two_stages():
     outer = weight("outer", [4])
 
     def first(ids):
-        return dense("first", models.normalize("norm", tf.nn.embedding_lookup(weight("table", [6, 4]), ids)))
+        h = models.normalize("norm", tf.nn.embedding_lookup(weight("table", [6, 4]), ids))
+        return tf.matmul(h, weight("first", [4, 4]))  # both B and W need its gradient
 
     def second(h):
         h = tf.cond(h[0, 0] > 0, lambda: h * outer, lambda: h) + tf.nn.embedding_lookup(
             weight("table", [6, 4]), tf.argmax(h, 1)
         )
-        return tf.reduce_mean(tf.matmul(dense("second", h), weight("table", [6, 4]), transpose_b=True))
+        return tf.nn.l2_loss(tf.matmul(dense("second", h), weight("table", [6, 4]), transpose_b=True))
 
     return [first, second]
 
 
-def trained(stages, **options):
+def trained(stages, counts=(3, 2), **options):
+    """A traced step for each of `counts` micro-batches."""
     infeed, outfeed = ps.InfeedQueue(tf.data.Dataset.from_tensors([0, 3, 5]).repeat()), ps.OutfeedQueue()
 
     def optimizer_function(loss):
         return ps.OptimizerFunctionOutput(ps.CrossReplicaOptimizer(tf.train.AdamOptimizer()), loss)
 
     options.update(infeed_queue=infeed, outfeed_queue=outfeed, optimizer_function=optimizer_function)
-    op = ps.pipeline(stages, 4, **options)
+    count = tf.placeholder(tf.int32, [])
+    op = ps.pipeline(stages, count, **options)
     with started(infeed) as session:
-        return partitions(session, op)
+        return [TracedRun(session, op, {count: number}) for number in counts]
 
 
-def each_micro_batch(graphs):
-    """(source, target, op) for each tensor that crosses in a loop within a step."""
-    inner = [one for one in transfers(graphs) if one.loop not in ("", "step")]
-    return sorted((one.source, one.target, one.sender.op) for one in inner)
+def each_micro_batch(longer, shorter):
+    """What one more micro-batch sends. The schedule's table and the step's losses only grow, and cross once."""
+    more = longer.crossings - shorter.crossings
+    return {key: times for key, times in more.items() if key in shorter.crossings}
 
 
 def boundary(first, second):
-    """The activation and its gradient, and for each the signal that its receiver is ready."""
-    return [(*ends, op) for ends in [(first, second), (second, first)] for op in ("LoopCond", "QueueDequeueV2")]
+    """The activation and its gradient."""
+    return {(first, second, (3, 4)): 1, (second, first, (3, 4)): 1}
 
 
-def residents(graphs):
-    return {node.name: node.device for graph_def in graphs for node in graph_def.node if node.op == "VarHandleOp"}
+def journeys(run, shape):
+    return sorted(key[:2] for key in run.crossings.elements() if key[2] == shape)
+
+
+def residents(run):
+    return {node.name: node for node in run.nodes if node.op == "VarHandleOp"}
 
 
 def test_only_the_boundary_and_its_gradient_cross_between_devices():
-    graphs = trained(two_stages(), devices=CPUS[:2], pipeline_schedule="ZeroBubble")
-    first, second = (f"/job:localhost/replica:0/task:0{name}" for name in CPUS[:2])
-    assert each_micro_batch(graphs) == boundary(first, second)
-    stashes = {(n.attr["shared_name"].s, n.device) for g in graphs for n in g.node if n.op in ("Stage", "Unstage")}
-    assert {device for _, device in stashes} == {first, second} and len(dict(stashes)) == len(stashes)
+    longer, shorter = trained(two_stages(), devices=CPUS[:2], pipeline_schedule="ZeroBubble")
+    assert each_micro_batch(longer, shorter) == boundary(0, 1)
+    stashes = {(n.attr["shared_name"].s, number_of(n.device)) for n in longer.nodes if n.op in ("Stage", "Unstage")}
+    assert {device for _, device in stashes} == {0, 1} and len(dict(stashes)) == len(stashes)
 
 
 def test_workers_hold_their_own_stages_and_weights_and_gradients_cross_once_a_step():
     with workers(4):
-        graphs = trained(two_stages(), replicas=2)
-    assert each_micro_batch(graphs) == sorted(boundary(*DEVICES[:2]) + boundary(*DEVICES[2:]))
-    homes = residents(graphs)
-    for variable in tf.global_variables():
-        is_second = variable.op.name.startswith(("second", "outer"))
-        assert homes[variable.op.name] == DEVICES[is_second], variable.op.name
-    shapes = {n.name: n.attr["shape"].shape for g in graphs for n in g.node if n.op == "VarHandleOp"}
-    squares = Counter(device for name, device in homes.items() if tf.TensorShape(shapes[name]) == [4, 4])
+        run, shorter = trained(two_stages(), replicas=2)
+    assert each_micro_batch(run, shorter) == {**boundary(0, 1), **boundary(2, 3)}
+    homes = residents(run)
+    for name in (variable.op.name for variable in tf.global_variables()):
+        assert homes[name].device == DEVICES[name.startswith(("second", "outer"))], name
+    squares = Counter(node.device for node in homes.values() if tf.TensorShape(node.attr["shape"].shape) == [4, 4])
     assert squares == dict(zip(DEVICES, [4, 4, 1, 1]))  # a kernel and two moments, and for each replica an accumulator
-    table_reads = [one.target for one in transfers(graphs) if "table" in "".join(one.sender.input[:1])]
-    assert len(table_reads) == len(set(table_reads))
+    # The second replica gets each kernel and returns its gradient. Each user of the tied table does the same with it.
+    assert journeys(run, (4, 4)) == [(0, 2), (1, 3), (2, 0), (3, 1)]
+    assert journeys(run, (6, 4)) == [(0, 1), (0, 2), (0, 3), (1, 0), (2, 0), (3, 0)]
 
 
 def test_sharding_divides_optimizer_state_and_keeps_names_and_shapes():
     def layout(**options):
         with tf.Graph().as_default(), workers(2):
             stages = [lambda ids: tf.reduce_sum(dense("b", dense("a", tf.one_hot(ids, 4))))]
-            homes = residents(trained(stages, replicas=2, **options))
+            (run,) = trained(stages, [2], replicas=2, **options)
             variables = {variable.op.name: variable.shape for variable in tf.global_variables()}
+        assert journeys(run, (4, 4)) == [(0, 1), (0, 1), (1, 0), (1, 0)]
         held = Counter()
         for name, shape in variables.items():
-            held[homes[name]] += shape.num_elements() * ("Adam" in name)
+            held[residents(run)[name].device] += shape.num_elements() * ("Adam" in name)
         return variables, held
 
     (variables, held), (divided_variables, divided) = layout(), layout(replicated_optimizer_state_sharding=True)
@@ -112,13 +118,13 @@ def test_tensors_bypass_the_host_of_devices_that_have_no_queues(monkeypatch):
         monkeypatch.setattr(f"pipestages.engine.{module}.host_of", lambda device: CPUS[0])
     case = Case(models.skips_and_passengers, options={"devices": CPUS[1:]})
     assert_same(run_pipelined(case), run_plain(case))
-    crossing = each_micro_batch(trained(two_stages(), devices=CPUS[1:3]))
-    assert [(source[-1], target[-1]) for source, target, op in crossing if op == "Unstage"] == [("1", "2"), ("2", "1")]
+    crossings = each_micro_batch(*trained(two_stages(), devices=CPUS[1:3]))
+    assert {key: times for key, times in crossings.items() if key[2] == (3, 4)} == boundary(1, 2)
 
 
 def test_idle_workers_and_sharding_without_room_are_reported(monkeypatch):
     said = []
     monkeypatch.setattr("pipestages.engine.build.report_once", said.append)
     with workers(3):
-        trained(two_stages(), replicas=2, replicated_optimizer_state_sharding=True)
+        trained(two_stages(), [], replicas=2, replicated_optimizer_state_sharding=True)
     assert "exists only once" in said[0] and "no work for /job:worker/task:2" in said[1]
