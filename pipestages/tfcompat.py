@@ -64,9 +64,13 @@ def version_1_behaviour() -> Iterator[None]:
     tf.logging.set_verbosity(tf.logging.ERROR)  # it warns of a deprecation that is not the user's doing
     tf.disable_v2_behavior()
     tf.logging.set_verbosity(level)
+    # While this first entry stays, init_scope leaves a function for eager mode, and not for the default graph.
+    switches = context.context().context_switches.stack
+    eager_entry = [switches.pop(0)] if was_version_2 and mode == context.EAGER_MODE and switches else []
     try:
         yield
     finally:
+        switches[:0] = eager_entry
         if was_version_2:
             context.default_execution_mode = context.EAGER_MODE  # so that the next line finds that part done
             tf.enable_v2_behavior()

@@ -1,5 +1,7 @@
 """The engine's compiler from end to end."""
 
+from dataclasses import replace
+
 from pipestages import tfcompat
 from pipestages.engine import registry
 from pipestages.engine.dataflow import Dataflow, Rate
@@ -30,7 +32,10 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
     placement, finder = place(spec), EffectFinder(graph)
     first_op = len(graph.get_operations())
     trace = trace_pipeline(spec, placement)
-    simplify(trace, finder)
+    spec = replace(spec, replicas=trace.notes.replicas)  # Graphcore's ipu_shard can lower it from inside a stage
+    placement = place(spec)
+    with tf.control_dependencies(None):  # as in the trace: the caller's are for the whole op
+        simplify(trace, finder)
     flow = Dataflow(trace, finder)
     seal(flow)
     refuse_what_would_differ(flow, spec)
