@@ -44,7 +44,7 @@ def _not_supported(module: _Module, name: str) -> str:
     known = [entry for entry in vars(module) if not entry.startswith("__")]
     return (
         f"{module.__name__}.{name} is not supported by ipu_compat.{suggest(name, known)} "
-        "The names that are stand in docs/migration.md."
+        "docs/migration.md lists the supported names."
     )
 
 
@@ -61,13 +61,17 @@ def publish(symbols: Sequence[Symbol], aliases: Mapping[str, str], patches: Patc
         below = {path: module for path, module in modules.items() if home in _lineage(path)}
         modules.update((alias + path[len(home) :], module) for path, module in below.items())
     for path, module in sorted(modules.items()):
-        parent, _, name = path.rpartition(".")
-        patches.set_item(sys.modules, path, module)
-        if parent:
-            patches.set(importlib.import_module(parent), name, module)
+        place(path, module, patches)
     finder = _Finder()
     sys.meta_path.insert(0, finder)
     patches.on_undo(lambda: sys.meta_path.remove(finder))
+
+
+def place(path: str, module: types.ModuleType, patches: Patches) -> None:
+    parent, _, name = path.rpartition(".")
+    patches.set_item(sys.modules, path, module)
+    if parent:
+        patches.set(importlib.import_module(parent), name, module)
 
 
 def _lineage(path: str) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any, Iterator, Optional
 from ipu_compat import importer, limits, symbols, tf1
 from ipu_compat.patches import Patches
 from pipestages.backends import VENDOR_PACKAGE
+from pipestages.notices import report_once
 
 _patches: Optional[Patches] = None
 
@@ -27,6 +28,8 @@ def install(hardware_limits: Optional[bool] = None, ipus: Optional[int] = None) 
     _patches = _patches or _patched()
     if _patches is not None:
         _set_options(_patches, hardware_limits, ipus)
+    elif hardware_limits is False or ipus is not None:
+        report_once("This is Graphcore's TensorFlow, so the options of ipu_compat have no effect.")
     return _patches is not None
 
 

@@ -5,10 +5,11 @@ should not have taken anything from its infeed.
 """
 
 import functools
-from typing import Any, Callable, Dict, FrozenSet, Iterable, List
+from typing import Any, Callable, Dict, FrozenSet, Iterable, List, Mapping
 
 from ipu_compat.patches import Patches
 from pipestages.engine.dataflow import in_order, sources
+from pipestages.engine.registry import built_pipelines
 from pipestages.session import session_config
 from pipestages.tfcompat import nest, tf
 
@@ -50,7 +51,9 @@ def watch_sessions(patches: Patches) -> None:
 
     @functools.wraps(initialise)
     def tuned(session: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
-        initialise(session, target, graph, session_config(graph or tf.get_default_graph(), config))
+        graph = graph or tf.get_default_graph()
+        is_ours = not target and isinstance(graph, tf.Graph) and built_pipelines(graph)
+        initialise(session, target, graph, session_config(graph, config) if is_ours else config)
 
     @functools.wraps(make_callable)
     def make_checked_callable(session: Any, fetches: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
@@ -76,9 +79,16 @@ def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _fetched(graph: tf.Graph, fetches: Any) -> FrozenSet[tf.Operation]:
     found = []
-    for fetch in nest.flatten(fetches):
+    for fetch in _leaves(fetches):
         try:
             found.append(graph.as_graph_element(fetch) if isinstance(fetch, str) else fetch)
         except (KeyError, ValueError):  # the session has its own words for that
             continue
     return frozenset(ops_of(found))
+
+
+def _leaves(fetches: Any) -> List[Any]:
+    """`nest` sorts a dict's keys, which fails for a monitored session's: they are its hooks and a string."""
+    if not isinstance(fetches, (Mapping, list, tuple)):
+        return [fetches]
+    return [leaf for part in (fetches.values() if isinstance(fetches, Mapping) else fetches) for leaf in _leaves(part)]

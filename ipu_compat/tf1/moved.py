@@ -4,8 +4,15 @@ import collections.abc
 import importlib
 from typing import Any, Dict, Sequence
 
+from ipu_compat import importer
 from ipu_compat.patches import Patches
 from pipestages.tfcompat import tf
+
+# Optimizers that scripts define import these.
+_RENAMED_MODULES = {
+    "tensorflow.python.distribute.distribution_strategy_context": "tensorflow.python.distribute.distribute_lib",
+    "tensorflow.python.training.training_ops": "tensorflow.python.ops.gen_training_ops",
+}
 
 
 def restore(patches: Patches) -> None:
@@ -14,6 +21,9 @@ def restore(patches: Patches) -> None:
         module = importlib.import_module(path)
         for name in set(names) - set(vars(module)):
             patches.set(module, name, names[name])
+    for old, new in _RENAMED_MODULES.items():
+        if not importer.exists(old):
+            importer.place(old, importlib.import_module(new), patches)
 
 
 def _former_homes() -> Dict[str, Dict[str, Any]]:

@@ -1,12 +1,24 @@
 """Programs in the style of Graphcore's tests, and the plain loops that they have to equal."""
 
-import numpy as np
+import importlib.util
+import textwrap
 
-from pipestages.tfcompat import tf
+import numpy as np
+import pytest
+
+from pipestages.tfcompat import IS_TF1, tf
 
 X = np.linspace(0.1, 1.0, 128, dtype=np.float32).reshape(64, 2)
 Y = 3 * X
 RATE = 0.05
+
+needs_keras = pytest.mark.skipif(not (IS_TF1 or importlib.util.find_spec("tf_keras")), reason="needs tf-keras")
+
+
+def execute(source, file="/home/user/train.py", name="train"):
+    namespace = {"__file__": file, "__name__": name}
+    exec(textwrap.dedent(source), namespace)
+    return namespace
 
 
 def pairs():

@@ -46,6 +46,15 @@ def test_mistakes(ipu, settings, kind, phrase):
         config.configure_ipu_system()
 
 
+def test_what_is_only_recorded_is_reported(ipu, caplog):
+    config = ipu.utils.set_matmul_options(ipu.utils.create_ipu_config(), {"partialsType": "half"})
+    config.from_dict({"auto_select_ipus": 2, "floating_point_behaviour.esr": True})
+    config.configure_ipu_system()
+    ipu.utils.reset_ipu_seed(1)
+    assert "no effect here: floating_point_behaviour.esr, set_matmul_options." in caplog.text
+    assert "reset_ipu_seed has no effect" in caplog.text
+
+
 def test_the_old_setters_return_their_options(ipu):
     utils = ipu.utils
     options = utils.create_ipu_config(selection_order=utils.SelectionOrder.SNAKE)

@@ -54,12 +54,13 @@ def test_hints_change_nothing_and_host_scopes_do_not_nest(ipu):
 
     def function(x):
         with scopes.stochastic_rounding(True), scopes.partials_type(np.float16), scopes.frontend_attribute("a", "b"):
-            with scopes.ipu_jit_scope(0), scopes.outside_compilation_scope():
-                with pytest.raises(ValueError, match="nesting"), scopes.outside_compilation_scope():
-                    pass
-                return x + 1
+            x += 1
+        with scopes.ipu_jit_scope(0), scopes.outside_compilation_scope():
+            with pytest.raises(ValueError, match="nesting"), scopes.outside_compilation_scope():
+                pass
+            return x + 1
 
-    assert tf.Session().run(compiled(ipu, function, 1)) == [2]
+    assert tf.Session().run(compiled(ipu, function, 1)) == [3]
     for scope in (scopes.outside_compilation_scope(), scopes.partials_type(tf.int32)):
         with pytest.raises(ValueError), scope:
             pass
@@ -82,6 +83,12 @@ def test_a_training_loop_is_strictly_in_sequence(ipu, adam):
         assert_allclose(session.run(total), [losses.sum()], rtol=1e-3)
         assert_allclose(session.run(tf.trainable_variables()), weights, rtol=1e-4)
         assert_allclose(session.run(outfeed.dequeue()), losses, rtol=1e-3, atol=1e-6)
+
+
+def test_a_loop_adds_nothing_to_the_names_of_variables(ipu):
+    with tf.name_scope("outer"):
+        compiled(ipu, lambda: ipu.loops.repeat(2, lambda x: x + tf.Variable(lambda: 1.0, name="w"), 0.0))
+    assert [variable.op.name for variable in tf.global_variables()] == ["outer/w"]
 
 
 def test_loops_nest_and_spread_only_the_top_level_of_an_element(ipu):

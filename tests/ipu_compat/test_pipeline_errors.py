@@ -6,7 +6,7 @@ import pytest
 
 import ipu_compat
 from pipestages.tfcompat import tf
-from tests.ipu_compat.programs import Program, configure, counting, descent, identity
+from tests.ipu_compat.programs import Program, configure, counting, descent, execute, identity, needs_keras
 
 TRAINS = {"optimizer_function": "descent"}
 SERIALIZED = {"batch_serialization_iterations": 2}
@@ -161,6 +161,8 @@ def test_tensors_cannot_be_captured(ipu):
             build(ipu, {"computational_stages": stages})
 
 
+@needs_keras
 def test_the_learning_phase_of_keras_is_no_capture(ipu):
-    stages = [lambda x: tf.keras.layers.Dropout(0.5)(x)] * 2
+    layers = execute("import tensorflow as tf")["tf"].keras.layers
+    stages = [lambda x: layers.Dropout(0.5)(x)] * 2
     assert Program(ipu, stages, 2, inputs=[[3.0]]).run().results()[0].tolist() == [[3], [3]]

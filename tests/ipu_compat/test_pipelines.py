@@ -15,9 +15,11 @@ from tests.ipu_compat.programs import (
     configure,
     counting,
     descent,
+    execute,
     first,
     identity,
     last,
+    needs_keras,
     pairs,
     plain_training,
     started,
@@ -186,10 +188,13 @@ def test_loops_custom_gradients_and_a_shared_variable_train(ipu):
     assert program.run().weights() == [pytest.approx(2 - 0.01 * 6 * (3 * 4 * 2 + 4 * 2))]
 
 
+@needs_keras
 def test_each_stage_has_collections_of_its_own_and_batch_norm_uses_the_micro_batch(ipu):
+    layers = execute("import tensorflow as tf")["tf"].layers
+
     def normalised(x):
         tf.losses.add_loss(tf.constant(100.0))
-        return tf.layers.batch_normalization(x, training=True, epsilon=0)
+        return layers.batch_normalization(x, training=True, epsilon=0)
 
     def total(x):
         tf.losses.add_loss(tf.reduce_max(x))

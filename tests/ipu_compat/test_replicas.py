@@ -111,6 +111,13 @@ def test_a_replicated_loop_trains_as_a_plain_one(ipu, ipus, shards, replicas, ad
     assert_allclose(session.run(dequeue), losses.reshape(6, replicas).squeeze(), rtol=1e-4)
 
 
+def test_a_replicated_loop_may_use_static_shapes(ipu):
+    """The engine replaces them with constants, which must not wait for the loop's first values."""
+    configure(ipu, 2)
+    total = compiled(ipu, lambda: ipu.loops.repeat(2, lambda x: x + tf.raw_ops.Shape(input=x), [[0]]))
+    assert tf.Session().run(total) == [[2]]
+
+
 def test_a_replicated_loop_refuses_weights_that_would_drift(ipu):
     configure(ipu, 2)
     with pytest.raises(ValueError, match="CrossReplicaOptimizer"):
@@ -147,6 +154,15 @@ def test_what_replicas_cannot_do_is_refused(ipu):
     ]:
         with pytest.raises(NotImplementedError, match=phrase):
             compiled(ipu, program)
+
+
+def test_an_op_that_counts_replicas_outside_a_computation_runs_on_one_ipu_only(ipu):
+    with tf.device("/device:IPU:0"):
+        total = ipu.cross_replica_ops.cross_replica_sum(1.5)
+    assert tf.Session().run(total) == 1.5
+    configure(ipu, 2)
+    with pytest.raises(tf.errors.UnimplementedError, match="ipu_compiler.compile"):
+        tf.Session().run(total)
 
 
 def test_batch_norm_over_several_replicas_is_refused(ipu):

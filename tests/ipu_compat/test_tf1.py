@@ -4,7 +4,6 @@ import builtins
 import importlib.util
 import os
 import sys
-import textwrap
 
 import numpy as np
 import pytest
@@ -12,15 +11,9 @@ import pytest
 import estimators
 import ipu_compat
 from pipestages.tfcompat import IS_TF1, tf
+from tests.ipu_compat.programs import execute, needs_keras
 
 only_on_tf2 = pytest.mark.skipif(IS_TF1, reason="TensorFlow 1 needs no help")
-needs_keras = pytest.mark.skipif(not (IS_TF1 or importlib.util.find_spec("tf_keras")), reason="needs tf-keras")
-
-
-def execute(source, file="/home/user/train.py", name="train"):
-    namespace = {"__file__": file, "__name__": name}
-    exec(textwrap.dedent(source), namespace)
-    return namespace
 
 
 @needs_keras
@@ -92,6 +85,28 @@ def test_missing_legacy_keras_is_named_when_it_is_used(monkeypatch):
         ):
             with pytest.raises(ImportError, match=r"pip install 'pipestages\[compat\]'"):
                 execute(f"import tensorflow as tf; {use}")
+
+
+def test_init_scope_leaves_a_function_for_the_default_graph():
+    """It led to eager mode, where an optimizer in a conditional then made its slots."""
+
+    def outer_graph():
+        with tf.init_scope():
+            graphs.append(tf.constant(0).graph)
+
+    graphs = []
+    with ipu_compat.installed():
+        tf.wrap_function(outer_graph, [])
+        assert graphs == [tf.get_default_graph()]
+        tf.reset_default_graph()
+
+
+def test_the_modules_that_optimizers_import_are_where_they_were(ipu):
+    script = execute("""
+        from tensorflow.python.distribute import distribution_strategy_context
+        from tensorflow.python.training.training_ops import resource_apply_adam
+    """)
+    assert not script["distribution_strategy_context"].has_strategy() and callable(script["resource_apply_adam"])
 
 
 def test_contrib(ipu):
