@@ -38,9 +38,7 @@ def test_a_functional_model_with_shared_and_nested_layers_and_a_short_last_step(
     expected = plain.fit(x, y, batch_size=12, epochs=2, shuffle=False, verbose=0)
     found = wrapper.fit(x, y, batch_size=4, epochs=2, shuffle=False, verbose=0)
     assert_same_weights(model, plain)
-    assert set(found.history) == set(expected.history)
-    for name in [name for name in expected.history if not name.endswith("_loss")]:
-        assert_close(found.history[name], expected.history[name], name)
+    assert_same_history(found, expected)
     for output, reference in zip(wrapper.predict(x, batch_size=4), plain.predict(x, verbose=0)):
         assert_close(output, reference)
 

@@ -31,7 +31,10 @@ class PipelinedModel:
     """
 
     def __init__(self, model: Any) -> None:
-        layers = nest.flatten(list(model)) if isinstance(model, (list, tuple)) else []
+        groups = [nest.flatten(group) for group in model] if isinstance(model, (list, tuple)) else []
+        if [] in groups:
+            raise UserError(f"Stage {groups.index([])} has no layers. Leave out its empty list.")
+        layers = nest.flatten(groups)
         self._keras = keras_of(layers[-1] if layers else model)
         self.model = self._keras.api.Sequential(layers) if layers else model
         self._structure = Structure(self._keras, self.model)
@@ -41,7 +44,7 @@ class PipelinedModel:
         self._planned: Dict[str, Any] = {}  # the keywords that go with automatic stages
         self._programs: Dict[Mode, Tuple[Any, Program]] = {}
         if layers:
-            stages = [stage for stage, group in enumerate(model) for _ in nest.flatten(group)]
+            stages = [stage for stage, group in enumerate(groups) for _ in group]
             self.set_pipeline_stage_assignment(stages[-len(self._structure.calls) :])  # an Input needs none
 
     def get_pipeline_stage_assignment(self) -> List[LayerAssignment]:
@@ -194,6 +197,8 @@ class PipelinedModel:
         self._structure.build(data.specs[0])
         if mode is not Mode.PREDICT and getattr(model, "optimizer", None) is None:
             raise UserError(f"Call compile() before {mode.value}().")
+        if mode is not Mode.PREDICT and data.specs[1] is None and model.loss:
+            raise UserError(f"The loss needs targets. Give {mode.value}() a y, or a dataset of (x, y).")
         if mode is Mode.FIT and not model.trainable_weights:
             raise UserError(f"The model {model.name!r} has no trainable weights, so there is nothing to fit.")
         return data.specs

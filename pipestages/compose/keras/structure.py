@@ -69,6 +69,7 @@ class Structure:
                 results = [result] if self._is_sequential else nest.flatten(result)
                 values.update(zip(map(id, nest.flatten(call.node.outputs)), results))
 
+        self._bind(x)  # Only to check `x`: inside the call, Keras would bury the message in one of its own.
         self.keras.call_as(self.model, training, run_calls)
         return fill(self._outputs)
 

@@ -27,6 +27,7 @@ class Keras:
 
     def __init__(self) -> None:
         self.api: Any = importlib.import_module(self.package)
+        self._losses: Dict[str, Any] = {}  # by name, the means over examples that Keras does not keep itself
 
     def is_functional(self, model: Any) -> bool:
         return hasattr(model, "_nodes_by_depth")
@@ -94,12 +95,22 @@ class Keras:
     def loss(self, model: Any, x: Any, y: Any, predicted: Any, weights: Any, training: bool) -> tf.Tensor:
         """The compiled loss. This also updates the metrics."""
         loss = model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
-        model._loss_tracker.update_state(loss, sample_weight=tf.shape(nest.flatten(predicted)[0])[0])
+        examples, self._losses = tf.shape(nest.flatten(predicted)[0])[0], {}
+        model._loss_tracker.update_state(loss, sample_weight=examples)
+        # Keras weights each output's loss by the batch's static size, which is unknown here.
+        for part in getattr(model._compile_loss, "metrics", ()):
+            self._track(part.name, part.result(), examples)
+            part.reset_state()
         model.compute_metrics(x, y, predicted, weights)
         return model.optimizer.scale_loss(loss) if training else loss
 
+    def _track(self, name: str, loss: tf.Tensor, examples: tf.Tensor) -> None:
+        with tf.init_scope():
+            self._losses[name] = self.api.metrics.Mean(name)
+        self._losses[name].update_state(loss, sample_weight=examples)
+
     def metric_results(self, model: Any) -> Dict[str, tf.Tensor]:
-        return model.get_metrics_result()
+        return {**model.get_metrics_result(), **{name: mean.result() for name, mean in self._losses.items()}}
 
     def apply_gradients(self, model: Any, gradients: Sequence[tf.Tensor], weights: Sequence[Any]) -> None:
         model.optimizer.apply_gradients(list(zip(gradients, weights)))

@@ -15,7 +15,7 @@ class Keras1(TfKeras):
 
     def __init__(self) -> None:
         self.api = tf.keras
-        self._losses: Dict[str, Any] = {}
+        self._losses = {}
 
     def is_functional(self, model: Any) -> bool:
         return model._is_graph_network
@@ -68,9 +68,7 @@ class Keras1(TfKeras):
         loss = tf.add_n([tf.reduce_sum(term) for term in terms])
         self._losses = {}
         for name, value in dict({"loss": loss}, **(parts if len(outputs) > 1 else {})).items():
-            with tf.init_scope():
-                self._losses[name] = self.api.metrics.Mean(name)
-            self._losses[name].update_state(value, sample_weight=tf.shape(outputs[0])[0])
+            self._track(name, value, tf.shape(outputs[0])[0])
         model._handle_metrics(
             outputs, targets, model._prepare_skip_target_masks(), weights, masks,
             return_weighted_and_unweighted_metrics=True,
