@@ -125,8 +125,14 @@ class PipelineMixin:
         return CallNetwork(call, outputs, head, inputs, fields)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        with _swapped_in(self, _cuts(self).swaps if _cuts(self).applied else {}):
+        with _as_parallelized(self):
             return super().__call__(*arguments, **keywords)  # type: ignore[misc]
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """A class's own call hides the one above, so it needs the swaps too."""
+        super().__init_subclass__(**keywords)
+        if "__call__" in vars(cls):
+            cls.__call__ = _with_swaps(cls.__call__)  # type: ignore[method-assign]
 
 
 def register(model_class: type) -> Callable[[_Variant], _Variant]:
@@ -193,6 +199,19 @@ def _members(model: PipelineMixin, text: str) -> Sequence[Path]:
     if not isinstance(found, (list, tuple)):
         raise UserError(f"{text!r} is a {type(found).__name__}, but layers_per_ipu shares out a list of layers.")
     return [find_layer(model, f"{text}[{index}]") for index in range(len(found))]
+
+
+def _with_swaps(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def swapping(model: PipelineMixin, *arguments: Any, **keywords: Any) -> Any:
+        with _as_parallelized(model):
+            return call(model, *arguments, **keywords)
+
+    return swapping
+
+
+def _as_parallelized(model: PipelineMixin) -> Any:
+    return _swapped_in(model, _cuts(model).swaps if _cuts(model).applied else {})
 
 
 @contextlib.contextmanager

@@ -52,6 +52,15 @@ def test_a_subclass_keeps_its_own_call_and_inherits_the_variant():
     assert compose.pipelined(Twice()).parallelize()("") == "aBaB"
 
 
+def test_a_class_with_the_mixin_and_a_call_of_its_own_gets_its_swaps():
+    class Own(PipelinedWords):
+        def __call__(self, x):
+            return self.steps[1](x)
+
+    model = Own()
+    assert (model(""), model.parallelize()("")) == ("b", "B")
+
+
 @pytest.mark.parametrize(
     "mistake, message",
     [
