@@ -66,6 +66,7 @@ def _patched() -> Optional[Patches]:
         importer.publish(*symbols.declared(), patches)
         _own("devices").accept_ipu_names(patches)
         _own("sessions").watch_sessions(patches)
+        _own("vendor.compiler").take_over_xla_compile(patches)
         patches.set(_own("system"), "applied", None)
         tf1.apply(patches)
         unless_done.pop_all()

@@ -8,10 +8,6 @@ applied: Any = None  # a copy of the IPUConfig in force
 announced_ipus: Optional[int] = None  # `install` sets it, for programs that configure after they have built
 
 
-def configuration() -> Any:
-    return applied
-
-
 def summary() -> Summary:
     return Summary((), False) if applied is None else summarise(applied)
 

@@ -5,6 +5,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from estimators import stock
 from ipu_compat.symbols import NotSupported
+from ipu_compat.vendor.estimator_spec import require_fields
 from pipestages.notices import report_once
 from pipestages.tfcompat import tf
 
@@ -33,11 +34,7 @@ class _EstimatorSpec(_SpecFields):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "_EstimatorSpec":
         given = _SpecFields(*args, **kwargs)
-        modes = stock.ModeKeys
-        needed = {modes.TRAIN: ["train_op", "loss"], modes.EVAL: ["loss"], modes.PREDICT: ["predictions"]}
-        for name in needed.get(given.mode, ()):
-            if getattr(given, name) is None:
-                raise ValueError(f"Missing {name}: an EstimatorSpec needs it in the mode {given.mode!r}.")
+        require_fields(given)
         hooks: Dict[str, Any] = {name: tuple(getattr(given, name) or ()) for name in cls._fields if "hooks" in name}
         return super().__new__(cls, *given._replace(eval_metric_ops=given.eval_metric_ops or {}, **hooks))
 

@@ -49,16 +49,17 @@ def test_the_estimator_trains_evaluates_and_predicts(ipu, make, replicas):
     assert hook.steps == [0, 2]
 
 
-def test_the_host_gets_the_tensors_of_its_call_and_of_its_metrics(ipu, make):
+def test_the_host_gets_the_tensors_of_its_call_and_of_its_metrics_and_no_summary(ipu, make, caplog):
     seen = []
     changes = {
+        "predictions": lambda loss: tf.summary.scalar("inside", loss),
         "host_call": lambda loss: (lambda value: tf.py_func(seen.append, [value], []), [loss]),
         "eval_metrics": lambda loss: (lambda twice: {"twice": tf.metrics.mean(twice)}, {"twice": 2 * loss}),
     }
     estimator = make(model(ipu, **changes), loop=1).train(pairs, steps=2)
     assert_allclose(seen, plain_training(2, 1)[1], rtol=1e-5)
     metrics = estimator.evaluate(pairs, steps=2)
-    assert metrics["twice"] == pytest.approx(2 * metrics["loss"])
+    assert metrics["twice"] == pytest.approx(2 * metrics["loss"]) and "does not write the summaries" in caplog.text
 
 
 def test_a_stock_spec_a_dict_of_features_and_a_global_batch_size(make):

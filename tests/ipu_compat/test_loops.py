@@ -41,6 +41,16 @@ def test_compiling_needs_an_ipu_scope_and_a_list(ipu):
             ipu.ipu_compiler.compile(lambda x: x, tf.constant(1.0))
 
 
+def test_xla_compile_is_the_vendors_compiler_in_an_ipus_scope_only(ipu):
+    infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(counting())
+    with ipu.scopes.ipu_scope("/device:IPU:0"):
+        total = tf.xla.experimental.compile(lambda: ipu.loops.repeat(4, lambda total, x: total + x, 0.0, infeed))
+    assert started(infeed).run(total) == [6]
+    with tf.Graph().as_default() as graph:
+        tf.xla.experimental.compile(lambda x: x + x, [1.0])
+        assert "XlaClusterOutput" in [op.type for op in graph.get_operations()]
+
+
 def test_ipu_devices_work_in_a_plain_session(ipu):
     with tf.variable_scope("outer", use_resource=False), ipu.scopes.ipu_scope("/device:IPU:1"):
         variable = tf.get_variable("w", initializer=2.0)

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pipestages.engine.registry import built_pipelines
 from pipestages.tfcompat import tf
 from tests.ipu_compat.programs import (
+    RATE,
     Program,
     compiled,
     configure,
@@ -223,6 +224,14 @@ def test_concurrent_stages_share_their_arguments_and_join_their_results(ipu):
 def test_batch_serialization_takes_more_elements(ipu):
     program = Program(ipu, [first, last], 3, pairs(), batch_serialization_iterations=2, optimizer_function=descent(ipu))
     assert_allclose(program.run().weights(), plain_training(1, 6)[0], rtol=1e-5)
+
+
+def test_an_optimizer_stage_accumulates_by_its_own_optimizer(ipu):
+    optimizer = ipu.optimizers.GradientAccumulationOptimizer(tf.train.GradientDescentOptimizer(RATE), 4)
+    program = Program(ipu, [first, last], 8, pairs(), optimizer_stage=lambda loss: (loss, optimizer.minimize(loss)))
+    weights, losses = plain_training(2, 4)
+    assert_allclose(program.run().weights(), weights, rtol=1e-5)
+    assert_allclose(program.results(), [losses], rtol=1e-4)
 
 
 def test_a_graph_may_hold_several_computations_which_share_an_infeed(ipu):
