@@ -19,8 +19,11 @@ class Session(tf.Session):
 
     def __init__(self, target: str = "", graph: Optional[tf.Graph] = None, config: Any = None) -> None:
         graph = graph or tf.get_default_graph()
-        target = target or _default_target(graph)
+        joined = None if target else cluster.current()
+        target = joined.target if joined else target
         super().__init__(target, graph, session_config(graph, config, remote=bool(target)))
+        if not target:  # only now, since a half-made session complains when it is collected
+            _refuse_remote_pipelines(graph)
         prepare_devices(graph)
 
     def set_step(self, step: int) -> None:
@@ -29,15 +32,13 @@ class Session(tf.Session):
             built.step_counter.set(self, step)
 
 
-def _default_target(graph: tf.Graph) -> str:
-    joined = cluster.current()
+def _refuse_remote_pipelines(graph: tf.Graph) -> None:
     remote = [built.placement.used for built in built_pipelines(graph) if built.placement.is_remote]
-    if remote and not joined:
+    if remote:
         raise ValueError(
             f"The pipeline runs on {', '.join(remote[0])}, but this process is in no cluster. Set TF_CONFIG, or give "
             "the session the target of one of the cluster's servers."
         )
-    return joined.target if joined else ""
 
 
 def session_config(graph: tf.Graph, base: Optional[tf.ConfigProto] = None, remote: bool = False) -> tf.ConfigProto:
