@@ -59,6 +59,7 @@ _MODEL = (
 _PIPELINE = (
     Key("pipeline_stages", list_of(list_of(choice(*TOKENS))), role=Role.FREE),
     Key("device_mapping", list_of(integer(0)), role=Role.FREE),
+    Key("replicated_tensor_sharding", boolean, role=Role.FREE),
     Key("layers_per_ipu", list_of(integer(-1)), role=Role.FREE),
     *(dataclasses.replace(key, aliases=("ipus_per_replica",)) if key.name == "shards" else key for key in PLANNER_KEYS),
     Key("global_batch_size", integer(1)),
@@ -125,7 +126,7 @@ _IPU_ONLY = (
     Key("partials_type", choice("half", "float"), role=Role.IPU),
     *_without_default(text, Role.IPU, "scheduler", "profile_dir"),
     *_without_default(boolean, Role.IPU, "stochastic_rounding", "fp_exceptions", "no_outlining", "variable_offloading"),
-    *_without_default(boolean, Role.IPU, "replicated_tensor_sharding", "sync_replicas_independently", "use_lr_fp32"),
+    *_without_default(boolean, Role.IPU, "sync_replicas_independently", "use_lr_fp32"),
     *_without_default(boolean, Role.IPU, "ipu_replica_identical_seed", "increase_optimiser_precision"),
     *_without_default(boolean, Role.IPU, "profile", "execution_profile", "generate_report"),
     *_without_default(integer(0), Role.IPU, "min_remote_tensor_size", "matmul_serialize_factor"),

@@ -20,7 +20,7 @@ _SEEDING = ("ipu_replica_identical_seed", "identical_replica_seeding")
 # Keys that take effect in other ways: the infeed reads the first, and the models pass the rest to pipeline().
 _USED_ELSEWHERE = """
     prefetch_depth available_memory_proportion partials_type enable_half_partials variable_offloading
-    disable_variable_offloading replicated_tensor_sharding
+    disable_variable_offloading
 """
 
 
