@@ -8,9 +8,10 @@ import time
 from pathlib import Path
 from typing import Dict, List, Sequence, Tuple
 
-from benchmarks.workloads import STAGES, Workload
+from benchmarks.trials import CHOSE
+from benchmarks.workloads import DEVICES, Workload
 
-ENGINE, PEER, DEFAULT_LOOP, TUNED_LOOP = "pipestages", "torch 1F1B", "default loop", "tuned loop"
+ENGINE, ONE_CORE, PEER, DEFAULT_LOOP, TUNED_LOOP = "pipestages", "one core", "torch", "default loop", "tuned loop"
 _TUNED = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_OVERRIDE_GLOBAL_THREADPOOL": "1"}  # the latter lets it try several pools
 # Loopback only; and an allocator that keeps its pages, which makes the peer faster.
 _PEER = {"GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
@@ -42,9 +43,14 @@ class Contender:
         replies = [process.stdout.readline() for process in self._processes]
         if not all(replies):
             raise RuntimeError(f"{self.name} failed:\n{self.log.read_text()[-3000:]}")
-        return (time.perf_counter() - start) / steps, json.loads(replies[-1])
+        losses = [sum(parts) for parts in zip(*map(json.loads, replies))]  # only the last stage's process has one
+        return (time.perf_counter() - start) / steps, losses
 
     def close(self) -> None:
+        for line in self.log.read_text().splitlines():
+            if line.startswith(CHOSE):
+                print(f"({self.name} {line})", file=sys.stderr)
+                break
         for process in self._processes:
             process.kill()
             process.wait()
@@ -54,10 +60,11 @@ def start(name: str, workload: Workload, folder: Path) -> Contender:
     log = folder / f"{workload.name} {name}.log"
     if name == PEER:
         meeting = json.dumps(str(folder / workload.name))
-        commands = [["benchmarks.peer:prepare", workload.name, str(rank), meeting] for rank in range(STAGES)]
+        commands = [["benchmarks.peer:prepare", workload.name, str(rank), meeting] for rank in range(DEVICES)]
         return Contender(name, commands, _PEER, log)
     target, variables = {
-        ENGINE: ("benchmarks.bert_mini:prepare" if workload.kind == "bert" else "benchmarks.engine:prepare", {}),
+        ENGINE: ("benchmarks.engine:prepare", {}),
+        ONE_CORE: ("benchmarks.engine:prepare_one_core", {}),
         DEFAULT_LOOP: ("benchmarks.plain_loop:prepare_default", {}),
         TUNED_LOOP: ("benchmarks.plain_loop:prepare_tuned", _TUNED),
     }[name]

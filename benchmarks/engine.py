@@ -1,40 +1,45 @@
-"""The contender under test: `ps.pipeline` in a `ps.Session`, with every setting at its default."""
+"""The contender under test: `ps.pipeline` in a `ps.Session`, with every setting but the schedule at its default."""
 
-from typing import Any, Callable, Tuple
+import os
+from dataclasses import replace
+from typing import Any, Callable, Optional, Sequence, Tuple
 
 import numpy as np
 
 import pipestages as ps
-from benchmarks import tf_layers
-from benchmarks.workloads import LEARNING_RATE, Workload
+from benchmarks import tf_models
+from benchmarks.workloads import Workload, device_mapping
 from pipestages.tfcompat import tf
 
 
-def build(workload: Workload, dataset: Any, count: int) -> Tuple[Any, Any, Any]:
-    """Return the infeed's initializer, the step, and the step's summed loss."""
-    infeed, outfeed = ps.InfeedQueue(dataset), ps.OutfeedQueue()
+def build(workload: Workload, model: tf_models.Model, mapping: Sequence[int]) -> Tuple[Any, Any]:
+    """Return the infeed's initializer, and the step's summed loss."""
+    infeed, outfeed = ps.InfeedQueue(model.dataset), ps.OutfeedQueue()
     op = ps.pipeline(
-        [
-            lambda x, target: (tf_layers.stage(workload, 0, x), target),
-            lambda x, target: tf_layers.loss(tf_layers.stage(workload, 1, x), target),
-        ],
-        count,
+        **model.arguments,
+        gradient_accumulation_count=workload.count,
         infeed_queue=infeed,
         outfeed_queue=outfeed,
         accumulate_outfeed=True,
-        optimizer_function=lambda loss: ps.OptimizerFunctionOutput(
-            tf.train.GradientDescentOptimizer(LEARNING_RATE), loss
-        ),
-        reduction_method="mean",
-        pipeline_schedule="Interleaved",
+        device_mapping=list(mapping),
+        pipeline_schedule=workload.schedule,
     )
     with tf.control_dependencies([op]):
-        return infeed.initializer, op, outfeed.dequeue()[0]
+        return infeed.initializer, tf.nest.flatten(outfeed.dequeue())[0]
 
 
-def prepare(workload: Workload) -> Callable[[], float]:
+def prepare(workload: Workload, mapping: Optional[Sequence[int]] = None) -> Callable[[], float]:
+    mapping = mapping or device_mapping(workload.schedule)
     with tf.Graph().as_default():
-        initializer, _, losses = build(workload, tf_layers.dataset(workload), workload.count)
+        model = tf_models.model(workload, mapping)
+        initializer, losses = build(workload, model, mapping)
         session = ps.Session()
-        session.run([tf.global_variables_initializer(), initializer])
+        model.initialise(session)
+        session.run(initializer)
     return lambda: float(np.sum(session.run(losses))) / workload.count
+
+
+def prepare_one_core(workload: Workload) -> Callable[[], float]:
+    """All stages on one device and one core, which TensorFlow's threads inherit from this one."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    return prepare(replace(workload, schedule="Sequential"), [0, 0])

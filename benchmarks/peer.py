@@ -1,35 +1,82 @@
-"""`torch.distributed.pipelining` at its best: 1F1B, and for each stage one process on a core of its own."""
+"""`torch.distributed.pipelining` at its best: its fastest schedule, and for each device a process on its own core."""
 
 import os
-from typing import Callable
+from typing import Any, Callable, List
 
 import torch
-from torch import distributed
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch import distributed, nn
+from torch.distributed import pipelining
 
-from benchmarks import torch_bert, torch_layers
-from benchmarks.workloads import STAGES, Workload
+from benchmarks import torch_bert, torch_layers, torch_resnet, trials
+from benchmarks.workloads import DEVICES, HALVES, LOOP, V, Workload
+
+SCHEDULES = {
+    "1F1B": HALVES,
+    "GPipe": HALVES,
+    "Interleaved1F1B": LOOP,
+    "InterleavedZeroBubble": LOOP,
+    "ZBVZeroBubble": V,
+}
+FOR_INFERENCE = ["GPipe", "Interleaved1F1B"]  # the others differ from these only in the backward pass
+
+
+class Chain(nn.Sequential):
+    def forward(self, *values: Any) -> Any:
+        for layer in self:
+            result = layer(*values)
+            values = result if isinstance(result, tuple) else (result,)
+        # The zero-bubble schedules detach outputs in place, which a view does not allow. This copies nothing.
+        values = tuple(torch.ops.aten._unsafe_view(one, one.shape) if one._is_view() else one for one in values)
+        return values if isinstance(result, tuple) else values[0]
+
+
+def _prepare(workload: Workload, rank: int, name: str) -> Callable[[], float]:
+    model = {"bert": torch_bert, "resnet": torch_resnet}.get(workload.kind, torch_layers).model(workload)
+    mapping = SCHEDULES[name]
+    stages = [
+        pipelining.PipelineStage(Chain(*model.layers[span.start : span.stop]), stage, len(mapping), torch.device("cpu"))
+        for stage, span in enumerate(workload.stage_layers(len(mapping)))
+        if mapping[stage] == rank
+    ]
+    # Its own scaling of gradients takes a pass over them, and would divide a tied weight's twice.
+    schedule = getattr(pipelining, "Schedule" + name)(
+        stages if len(stages) > 1 else stages[0],
+        workload.count,
+        loss_fn=lambda output, target: model.loss(output, target) / workload.count,
+        scale_grads=False,
+    )
+    optimizer = model.optimizer(list(nn.ModuleList(stage.submod for stage in stages).parameters()))
+    *inputs, target = (torch.from_numpy(array).flatten(0, 1) for array in model.inputs + [model.target])
+    inputs = inputs if rank == mapping[0] else []
+
+    def step() -> float:
+        losses: List[Any] = []
+        ending = {"target": target, "losses": losses} if rank == mapping[-1] else {}
+        with torch.set_grad_enabled(workload.trains):
+            (schedule.step if workload.trains else schedule.eval)(*inputs, **ending, return_outputs=False)
+        if workload.trains:
+            if model.tied is not None and rank in (mapping[0], mapping[-1]):
+                model.tied.grad = model.tied.grad.to_dense()
+                if mapping[0] != mapping[-1]:  # each rank has its own copy, and they add their gradients once per step
+                    distributed.all_reduce(model.tied.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+        return float(torch.stack(losses).detach().sum()) if losses else 0.0
+
+    return step
 
 
 def prepare(workload: Workload, rank: int, meeting_file: str) -> Callable[[], float]:
     cores = sorted(os.sched_getaffinity(0))
-    torch.set_num_threads(max(len(cores) // STAGES, 1))
+    torch.set_num_threads(max(len(cores) // DEVICES, 1))
     torch.set_flush_denormal(True)  # as TensorFlow does
-    distributed.init_process_group("gloo", init_method=f"file://{meeting_file}", rank=rank, world_size=STAGES)
-    os.sched_setaffinity(0, cores[rank::STAGES] or cores)
-    part = (torch_bert if workload.kind == "bert" else torch_layers).part(workload, rank)
-    stage = PipelineStage(part.module, rank, STAGES, torch.device("cpu"))
-    schedule = Schedule1F1B(stage, workload.count, loss_fn=part.loss)
-    *inputs, target = (torch.from_numpy(array).flatten(0, 1) for array in part.inputs + [part.target])
-
-    def step() -> float:
-        losses: list = []
-        if rank:
-            schedule.step(target=target, losses=losses, return_outputs=False)
-        else:
-            schedule.step(*inputs)
-        part.update()
-        part.module.zero_grad()
-        return float(torch.stack(losses).detach().mean()) if losses else 0.0
-
-    return step
+    distributed.init_process_group("gloo", init_method=f"file://{meeting_file}", rank=rank, world_size=DEVICES)
+    os.sched_setaffinity(0, cores[rank::DEVICES] or cores)
+    names = list(SCHEDULES) if workload.trains else FOR_INFERENCE
+    steps = {name: _prepare(workload, rank, name) for name in names}
+    times = trials.step_times({name: lambda step=step: (step(), distributed.barrier()) for name, step in steps.items()})
+    seconds = torch.tensor([times[name] for name in names])
+    distributed.all_reduce(seconds)
+    best = names[int(seconds.argmin())]
+    print(f"{times}\n{trials.CHOSE}{best}")
+    return _prepare(workload, rank, best)

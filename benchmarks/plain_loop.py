@@ -1,16 +1,13 @@
 """Plain TensorFlow: one graph op that accumulates the micro-batches' gradients in a `tf.while_loop`, then updates."""
 
 import contextlib
-import functools
 import os
-import statistics
-import time
 from dataclasses import dataclass, replace
-from typing import Any, Callable, List
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
-from benchmarks import tf_layers
+from benchmarks import tf_models, trials
 from benchmarks.stock import tf
-from benchmarks.workloads import LEARNING_RATE, STAGES, Workload
+from benchmarks.workloads import HALVES, Workload
 
 
 @dataclass(frozen=True)
@@ -23,35 +20,47 @@ class Settings:
     rewrites_off: bool = False  # as in ps.Session
 
 
-def _model(workload: Workload, x: Any, target: Any) -> Any:
+def _micro_batch(model: tf_models.Model, element: Any) -> Tuple[Any, Optional[Any]]:
+    """The loss, and in training what the optimizer function returned."""
+    values, keywords = ([], element) if isinstance(element, dict) else (list(element), {})
+    values = [tf.constant(value) for value in model.arguments.get("inputs", ())] + values
     with tf.variable_scope("", reuse=tf.AUTO_REUSE):
-        for number in range(STAGES):
-            x = tf_layers.stage(workload, number, x)
-    return tf_layers.loss(x, target)
+        for stage in model.arguments["computational_stages"]:
+            values, keywords = tf.nest.flatten(stage(*values, **keywords)), {}
+    function = model.arguments["optimizer_function"]
+    return values[0], function and function(*values)
 
 
-def _build(workload: Workload, iterator: Any, xla: bool) -> Any:
-    _model(workload, *iterator.get_next())  # makes the variables, outside the loop
-    weights = tf.trainable_variables()
+def _gradients(training: Any) -> List[Tuple[Any, Any]]:
+    return training.opt.compute_gradients(training.loss, tf.trainable_variables()) if training else []
+
+
+def _add(total: Any, gradient: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return total.scatter_add(gradient).op
+    return total.assign_add(gradient, read_value=False)
+
+
+def _build(workload: Workload, model: tf_models.Model, iterator: Any, xla: bool) -> Any:
+    _, training = _micro_batch(model, iterator.get_next())  # makes the variables, outside the loop
+    weights = [weight for _, weight in _gradients(training)]
     sums = [tf.Variable(tf.zeros(weight.shape), trainable=False, use_resource=True) for weight in weights]
 
-    def micro_batch(index: Any, total: Any) -> List[Any]:
+    def body(index: Any, total: Any) -> List[Any]:
         updates = tf.get_collection_ref(tf.GraphKeys.UPDATE_OPS)
         del updates[:]
         element = iterator.get_next()
         with tf.xla.experimental.jit_scope() if xla else contextlib.ExitStack():
-            loss = _model(workload, *element)
-            gradients = tf.gradients(loss, weights)
-        with tf.control_dependencies(
-            updates + [one.assign_add(g, read_value=False) for one, g in zip(sums, gradients)]
-        ):
+            loss, inner = _micro_batch(model, element)
+            gradients = _gradients(inner)
+        with tf.control_dependencies(updates + [_add(one, gradient) for one, (gradient, _) in zip(sums, gradients)]):
             return [index + 1, total + loss]
 
-    _, total = tf.while_loop(lambda index, _: index < workload.count, micro_batch, [0, 0.0], back_prop=False)
+    _, total = tf.while_loop(lambda index, _: index < workload.count, body, [0, 0.0], back_prop=False)
     with tf.control_dependencies([total]):
-        means = [one.read_value() / workload.count for one in sums]
-        update = tf.train.GradientDescentOptimizer(LEARNING_RATE).apply_gradients(zip(means, weights))
-    with tf.control_dependencies([update]):
+        pairs = [(one.read_value(), weight) for one, weight in zip(sums, weights)]
+        update = [training.opt.apply_gradients(pairs)] if training else []
+    with tf.control_dependencies(update):
         resets = [one.assign(tf.zeros(one.shape), read_value=False) for one in sums]
     with tf.control_dependencies(resets):
         return total / workload.count
@@ -59,8 +68,9 @@ def _build(workload: Workload, iterator: Any, xla: bool) -> Any:
 
 def _prepare(workload: Workload, settings: Settings) -> Callable[[], float]:
     with tf.Graph().as_default():
-        iterator = tf.data.make_initializable_iterator(tf_layers.dataset(workload).prefetch(3))
-        loss = _build(workload, iterator, settings.xla)
+        model = tf_models.model(workload, HALVES)
+        iterator = tf.data.make_initializable_iterator(model.dataset.prefetch(3))
+        loss = _build(workload, model, iterator, settings.xla)
         config = tf.ConfigProto(
             intra_op_parallelism_threads=settings.intra_op_threads,
             inter_op_parallelism_threads=settings.inter_op_threads,
@@ -70,7 +80,8 @@ def _prepare(workload: Workload, settings: Settings) -> Callable[[], float]:
             rewrites = config.graph_options.rewrite_options
             rewrites.remapping = rewrites.arithmetic_optimization = rewrites.OFF
         session = tf.Session(config=config)
-        session.run([tf.global_variables_initializer(), iterator.initializer])
+        model.initialise(session)
+        session.run(iterator.initializer)
     return lambda: float(session.run(loss))
 
 
@@ -79,20 +90,17 @@ def prepare_default(workload: Workload) -> Callable[[], float]:
 
 
 def prepare_tuned(workload: Workload) -> Callable[[], float]:
-    """With oneDNN, and the fastest thread pools, graph rewrites and XLA setting, found in that order."""
+    """With oneDNN, and the fastest thread pools, and then the fastest graph rewrites and XLA setting."""
+    steps: Dict[Settings, Callable[[], float]] = {}
 
-    @functools.lru_cache(maxsize=None)
-    def best_time(settings: Settings) -> float:
-        step, times = _prepare(workload, settings), []
-        step()
-        while len(times) < 2 or sum(times) < 0.5:
-            start = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
+    def fastest(choices: Sequence[Settings]) -> Settings:
+        steps.update({settings: _prepare(workload, settings) for settings in choices if settings not in steps})
+        times = trials.step_times({settings: steps[settings] for settings in choices})
+        print(times)
+        return min(choices, key=times.__getitem__)
 
     cores = os.cpu_count() or 1
-    best = min((Settings(False, *pool) for pool in [(1, cores), (cores, 1), (cores, cores)]), key=best_time)
-    best = min(best, replace(best, rewrites_off=True), key=best_time)
-    best = min(best, replace(best, xla=True), key=best_time)
+    best = fastest([Settings(False, *pool) for pool in [(1, cores), (cores, 1), (cores, cores)]])
+    best = fastest([best, replace(best, rewrites_off=True), replace(best, xla=True)])
+    print(f"{trials.CHOSE}{best}")
     return _prepare(workload, best)

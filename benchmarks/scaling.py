@@ -4,23 +4,24 @@ import multiprocessing
 import resource
 import statistics
 import time
+from dataclasses import replace
 from typing import Dict, List
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import HALVES, WORKLOADS
 
-COUNTS = (16, 2048)
+COUNTS, WORKLOAD = (16, 2048), WORKLOADS["transformer-1x32"]
+HEADER = [WORKLOAD.name.split("-")[0]] + [f"count {count:,}" for count in COUNTS] + ["ratio"]
 
 
-def _probe(workload: Workload, count: int, runs: bool) -> Dict[str, float]:
-    from benchmarks import engine  # here, so that only the fresh process loads TensorFlow
+def _probe(count: int, runs: bool) -> Dict[str, float]:
+    from benchmarks import engine, tf_models  # here, so that only the fresh process loads TensorFlow
     from pipestages import Session
     from pipestages.tfcompat import tf
 
     with tf.Graph().as_default() as graph:
-        zeros = tf.zeros((workload.micro_batch,) + workload.example_shape)
-        dataset = tf.data.Dataset.range(1 << 30).map(lambda _: (zeros + 1, zeros + 2))
+        model = tf_models.model(WORKLOAD, HALVES)
         start = time.perf_counter()
-        initializer, op, _ = engine.build(workload, dataset, count)
+        initializer, op = engine.build(replace(WORKLOAD, count=count, schedule="Interleaved"), model, HALVES)
         figures = {"build time (s)": time.perf_counter() - start}
         figures["graph size (nodes)"] = len(graph.get_operations())
         figures["graph size (kB)"] = graph.as_graph_def().ByteSize() / 1e3
@@ -32,13 +33,13 @@ def _probe(workload: Workload, count: int, runs: bool) -> Dict[str, float]:
     return figures
 
 
-def rows(workload: Workload, rounds: int) -> List[List[str]]:
+def rows(rounds: int) -> List[List[str]]:
     """Medians over fresh processes, of which the first for each count also runs a step."""
     found: Dict[str, Dict[int, List[float]]] = {}
     for number in range(rounds):
         for count in COUNTS:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                for name, value in pool.apply(_probe, (workload, count, number == 0)).items():
+                for name, value in pool.apply(_probe, (count, number == 0)).items():
                     found.setdefault(name, {}).setdefault(count, []).append(value)
     medians = {name: [statistics.median(values[count]) for count in COUNTS] for name, values in found.items()}
     return [[name, f"{few:,.2f}", f"{many:,.2f}", f"{many / few:.2f}"] for name, (few, many) in medians.items()]

@@ -8,7 +8,8 @@ from typing import Any, Callable, Dict, List, Sequence
 
 import numpy as np
 
-from benchmarks.contenders import ENGINE, PEER, start
+from benchmarks.contenders import start
+from benchmarks.steps import ratio
 from benchmarks.workloads import Workload
 
 _WARM_UP_STEPS = 3
@@ -18,7 +19,6 @@ def measure(
     workload: Workload, names: Sequence[str], rounds: int, seconds: float, start: Callable[..., Any] = start
 ) -> Dict[str, List[float]]:
     """Each contender's samples per second in each round."""
-    names = [name for name in names if workload.kind != "bert" or name in (ENGINE, PEER)]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         contenders, steps, losses = [], {}, {}
         for name in names:
@@ -38,10 +38,12 @@ def measure(
         return speeds
 
 
+def ratios(speeds: Dict[str, List[float]], name: str) -> List[float]:
+    """The first contender's speed over this one's, in each round."""
+    return [ours / theirs for ours, theirs in zip(next(iter(speeds.values())), speeds[name])]
+
+
 def row(workload: Workload, names: Sequence[str], speeds: Dict[str, List[float]]) -> List[str]:
     """The first contender's median speed, then its ratio to each other: the median, and the range over the rounds."""
-    cells = [workload.name, f"{statistics.median(speeds[names[0]]):,.0f}"]
-    for name in names[1:]:
-        ratios = sorted(ours / theirs for ours, theirs in zip(speeds[names[0]], speeds.get(name, [])))
-        cells.append(f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})" if ratios else "not run")
-    return cells
+    ours = speeds[names[0]]
+    return [workload.name, f"{statistics.median(ours):,.0f}"] + [ratio(ours, speeds[name]) for name in names[1:]]

@@ -1,4 +1,4 @@
-"""TensorFlow without pipestages, whose import would switch oneDNN on for the default loop too."""
+"""TensorFlow, which a plain loop has to load before pipestages can switch oneDNN on for it."""
 
 import tensorflow
 

@@ -1,11 +1,14 @@
 """The workloads' layers in plain TensorFlow ops, as a user would write them. The pipeline and the loops share them."""
 
-from typing import Any, Callable, Dict
+from functools import partial
+from typing import Any, Callable, Dict, Sequence
 
 import numpy as np
 
 from benchmarks.stock import tf
-from benchmarks.workloads import CHANNELS, HEADS, TOKENS, WIDTH, Workload, kernel
+from benchmarks.tf_models import Model
+from benchmarks.workloads import CHANNELS, HEADS, LEARNING_RATE, TOKENS, WIDTH, Workload, kernel
+from pipestages import OptimizerFunctionOutput
 
 
 def _variable(name: str, value: np.ndarray, trainable: bool = True) -> Any:
@@ -59,15 +62,19 @@ _LAYERS: Dict[str, Callable[[Any, str], Any]] = {
 }
 
 
-def stage(workload: Workload, number: int, x: Any) -> Any:
-    for layer in workload.stage_layers(number):
+def _stage(workload: Workload, layers: range, x: Any, target: Any) -> Any:
+    for layer in layers:
         x = _LAYERS[workload.kind](x, f"layer{layer}")
-    return x
+    return (tf.reduce_mean(tf.squared_difference(x, target)),) if layers.stop == workload.layers else (x, target)
 
 
-def loss(x: Any, target: Any) -> Any:
-    return tf.reduce_mean(tf.squared_difference(x, target))
-
-
-def dataset(workload: Workload) -> Any:
-    return tf.data.Dataset.from_tensor_slices((workload.data("inputs"), workload.data("targets"))).cache().repeat()
+def model(workload: Workload, mapping: Sequence[int]) -> Model:
+    """SGD on a squared error. The rate is divided by the count, since the gradients are summed."""
+    arguments = {
+        "computational_stages": [partial(_stage, workload, span) for span in workload.stage_layers(len(mapping))],
+        "optimizer_function": lambda loss: OptimizerFunctionOutput(
+            tf.train.GradientDescentOptimizer(LEARNING_RATE / workload.count), loss
+        ),
+    }
+    dataset = tf.data.Dataset.from_tensor_slices((workload.data("inputs"), workload.data("targets")))
+    return Model(arguments, dataset.cache().repeat())

@@ -1,15 +1,15 @@
-"""BERT-mini pre-training in PyTorch: fused attention, norms and AdamW, and a sparse gradient for the word lookup."""
+"""BERT-mini in PyTorch: fused attention, norms and AdamW, and a sparse gradient for the word lookup."""
 
-from typing import Any, Tuple
+from typing import Any, List
 
 import numpy as np
 import torch
-from torch import distributed, nn
+from torch import nn
 from torch.nn import functional
 
 from benchmarks import bert_mini
-from benchmarks.bert_mini import FIRST_STAGE_LAYERS, MASKED, VOCABULARY
-from benchmarks.torch_layers import Part
+from benchmarks.bert_mini import ENCODERS, MASKED, VOCABULARY
+from benchmarks.torch_layers import Model
 from benchmarks.workloads import HEADS, TOKENS, WIDTH, Workload
 
 
@@ -29,79 +29,89 @@ def _norm() -> nn.LayerNorm:
     return nn.LayerNorm(WIDTH, eps=1e-12)
 
 
-class Layer(nn.Module):
-    def __init__(self, index: int) -> None:
+class Encoder(nn.Module):
+    """If it takes `places`, only those tokens get a result, as in the last layer of the `bert` package."""
+
+    def __init__(self, index: int, takes_places: bool) -> None:
         super().__init__()
-        scope = f"bert/encoder/layer_{index}"
+        scope, self.takes_places = f"bert/encoder/layer_{index}", takes_places
         self.qkv = _linear(f"{scope}/attention/self/kernel/qkv_weight", WIDTH, 3 * WIDTH)
         self.output = _linear(f"{scope}/attention/output/dense/kernel", WIDTH, WIDTH)
         self.up = _linear(f"{scope}/intermediate/dense/kernel", WIDTH, 4 * WIDTH)
         self.down = _linear(f"{scope}/output/dense/kernel", 4 * WIDTH, WIDTH)
         self.norm1, self.norm2 = _norm(), _norm()
 
-    def forward(self, x: Any, mask: Any) -> Any:
-        heads = [t.transpose(1, 2) for t in self.qkv(x).view(-1, TOKENS, 3, HEADS, WIDTH // HEADS).unbind(2)]
+    def forward(self, x: Any, mask: Any, *places: Any) -> Any:
+        if self.takes_places:
+            weights, biases = (one.split([WIDTH, 2 * WIDTH]) for one in (self.qkv.weight, self.qkv.bias))
+            rows = places[0].clamp(0, TOKENS - 1)  # the peer first finds its shapes on uninitialised memory
+            x, others = x.gather(1, rows[..., None].expand(-1, -1, WIDTH)), x
+            products = list(map(functional.linear, (x, others), weights, biases))
+        else:
+            products = [self.qkv(x)]
+        heads = [t.transpose(1, 2) for one in products for t in one.unflatten(2, (-1, HEADS, WIDTH // HEADS)).unbind(2)]
         attended = functional.scaled_dot_product_attention(*heads, attn_mask=mask[:, None, None].bool())
         x = self.norm1(x + self.output(attended.transpose(1, 2).reshape(x.shape)))
-        return self.norm2(x + self.down(functional.gelu(self.up(x))))
+        x = self.norm2(x + self.down(functional.gelu(self.up(x))))
+        return x if self.takes_places else (x, mask, *places)
 
 
-class First(nn.Module):
+class Embeddings(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.words = _matrix("bert/embeddings/word_embeddings", VOCABULARY, WIDTH)
         self.positions = _matrix("bert/embeddings/position_embeddings", bert_mini.POSITIONS, WIDTH)
         self.segments = _matrix("bert/embeddings/token_type_embeddings", 2, WIDTH)
-        self.norm, self.layers = _norm(), nn.ModuleList(Layer(index) for index in range(FIRST_STAGE_LAYERS))
+        self.norm = _norm()
 
-    def forward(self, ids: Any, segments: Any, mask: Any) -> Tuple[Any, Any]:
+    def forward(self, ids: Any, segments: Any, *others: Any) -> Any:
         x = functional.embedding(ids, self.words, sparse=True) + self.positions[:TOKENS]
-        x = self.norm(x + functional.embedding(segments, self.segments))
-        for layer in self.layers:
-            x = layer(x, mask)
-        return x, mask
+        return (self.norm(x + functional.embedding(segments, self.segments)), *others)
 
 
-class Last(nn.Module):
-    def __init__(self, layers: int) -> None:
+class PretrainingHead(nn.Module):
+    def __init__(self, words: nn.Parameter) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(Layer(index) for index in range(FIRST_STAGE_LAYERS, layers))
-        self.words = _matrix("bert/embeddings/word_embeddings", VOCABULARY, WIDTH)
+        self.words = words
         self.transform, self.norm = _linear("cls/predictions/transform/dense/kernel", WIDTH, WIDTH), _norm()
         self.pooler = _linear("bert/pooler/dense/kernel", WIDTH, WIDTH)
         self.next_sentence = _matrix("cls/seq_relationship/output_weights", 2, WIDTH)
         self.word_bias, self.next_bias = nn.Parameter(torch.zeros(VOCABULARY)), nn.Parameter(torch.zeros(2))
 
-    def forward(self, x: Any, mask: Any) -> Any:
-        for layer in self.layers:
-            x = layer(x, mask)
-        return x
-
-    def loss(self, x: Any, target: Any) -> Any:
-        positions, ids, label = target.split([MASKED, MASKED, 1], 1)
-        masked = x.gather(1, positions[..., None].expand(-1, -1, WIDTH)).flatten(0, 1)
-        words = functional.linear(self.norm(functional.gelu(self.transform(masked))), self.words, self.word_bias)
+    def forward(self, x: Any) -> Any:
+        masked = self.norm(functional.gelu(self.transform(x[:, 1:].flatten(0, 1))))
         sentences = functional.linear(torch.tanh(self.pooler(x[:, 0])), self.next_sentence, self.next_bias)
-        return functional.cross_entropy(words, ids.flatten()) + functional.cross_entropy(sentences, label.flatten())
+        return functional.linear(masked, self.words, self.word_bias), sentences
 
 
-def part(workload: Workload, rank: int) -> Part:
-    module = Last(workload.layers) if rank else First()
-    matrices = [p for p in module.parameters() if p.ndim == 2]
-    groups = [{"params": matrices}, {"params": [p for p in module.parameters() if p.ndim == 1], "weight_decay": 0}]
-    optimizer = torch.optim.AdamW(
-        groups, bert_mini.LEARNING_RATE, eps=bert_mini.EPSILON, weight_decay=bert_mini.WEIGHT_DECAY, fused=True
-    )
+class SpanHead(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight, self.bias = _matrix("cls/squad/output_weights", 2, WIDTH), nn.Parameter(torch.zeros(2))
 
-    def update() -> None:
-        # The table is on both ranks, which add their gradients once per step.
-        module.words.grad = module.words.grad.to_dense()
-        distributed.all_reduce(module.words.grad)
-        optimizer.step()
+    def forward(self, x: Any, mask: Any) -> Any:
+        return functional.linear(x, self.weight, self.bias)
 
-    data = bert_mini.data(workload)
-    target = np.concatenate(
-        [data[name] for name in ("masked_lm_positions", "masked_lm_ids", "next_sentence_labels")], 2
-    )
-    inputs = [data[name] for name in ("input_ids", "segment_ids", "input_mask")]
-    return Part(module, getattr(module, "loss", functional.cross_entropy), update, inputs, target)
+
+def _pretraining_loss(logits: Any, target: Any) -> Any:
+    ids, label = target.split([MASKED, 1], 1)
+    return functional.cross_entropy(logits[0], ids.flatten()) + functional.cross_entropy(logits[1], label.flatten())
+
+
+def _adamw(parameters: List[nn.Parameter]) -> Any:
+    groups = [{"params": [p for p in parameters if p.ndim == 2], "weight_decay": bert_mini.WEIGHT_DECAY}]
+    groups.append({"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0})
+    return torch.optim.AdamW(groups, bert_mini.LEARNING_RATE, eps=bert_mini.EPSILON, fused=True)
+
+
+def model(workload: Workload) -> Model:
+    data, embeddings = bert_mini.data(workload), Embeddings()
+    encoders = [Encoder(index, workload.trains and index == ENCODERS - 1) for index in range(ENCODERS)]
+    inputs = [data[name] for name in bert_mini.INPUTS]
+    target = np.concatenate([data["masked_lm_ids"], data["next_sentence_labels"]], 2)
+    if not workload.trains:
+        layers = [embeddings, *encoders, SpanHead()]
+        return Model(layers, lambda logits, _: logits[..., 0].square().mean(), _adamw, inputs, target)
+    inputs.append(np.pad(data["masked_lm_positions"], [(0, 0), (0, 0), (1, 0)]))  # [CLS] comes first
+    layers = [embeddings, *encoders, PretrainingHead(embeddings.words)]
+    return Model(layers, _pretraining_loss, _adamw, inputs, target, embeddings.words)

@@ -1,6 +1,7 @@
 """The workloads' layers in PyTorch, with its fused attention, GELU and norms."""
 
-from typing import Any, Callable, List, NamedTuple
+import functools
+from typing import Any, Callable, List, NamedTuple, Optional
 
 import numpy as np
 import torch
@@ -10,14 +11,15 @@ from torch.nn import functional
 from benchmarks.workloads import CHANNELS, HEADS, LEARNING_RATE, TOKENS, WIDTH, Workload, kernel
 
 
-class Part(NamedTuple):
-    """One rank's share of a workload. The data is one step's, as [count, micro-batch, ...]."""
+class Model(NamedTuple):
+    """The data is one step's, as [count, micro-batch, ...]. The first and the last layer share the weight `tied`."""
 
-    module: nn.Module
+    layers: List[nn.Module]
     loss: Callable[[Any, Any], Any]
-    update: Callable[[], Any]
+    optimizer: Callable[[List[nn.Parameter]], Any]
     inputs: List[np.ndarray]
     target: np.ndarray
+    tied: Optional[nn.Parameter] = None
 
 
 def linear(name: str, inputs: int, outputs: int) -> nn.Linear:
@@ -61,8 +63,8 @@ def _dense(name: str) -> nn.Module:
     return nn.Sequential(linear(name, WIDTH, WIDTH), nn.ReLU(inplace=True))
 
 
-def part(workload: Workload, rank: int) -> Part:
+def model(workload: Workload) -> Model:
     make = {"transformer": Transformer, "convolution": Convolution, "dense": _dense}[workload.kind]
-    module = nn.Sequential(*[make(f"layer{layer}") for layer in workload.stage_layers(rank)])
-    optimizer = torch.optim.SGD(module.parameters(), LEARNING_RATE, fused=True)
-    return Part(module, functional.mse_loss, optimizer.step, [workload.data("inputs")], workload.data("targets"))
+    layers = [make(f"layer{layer}") for layer in range(workload.layers)]
+    optimizer = functools.partial(torch.optim.SGD, lr=LEARNING_RATE, fused=True)
+    return Model(layers, functional.mse_loss, optimizer, [workload.data("inputs")], workload.data("targets"))

@@ -1,46 +1,67 @@
-"""The workloads, in terms that every contender shares: sizes, initial weights and data."""
+"""The workloads, in terms that every contender shares: sizes, cuts, initial weights and data."""
 
 import zlib
 from dataclasses import dataclass
-from typing import Sequence, Tuple
+from typing import List, Sequence, Tuple
 
 import numpy as np
 
-STAGES = 2
+DEVICES = 2
 LEARNING_RATE = 0.01
 WIDTH, HEADS, TOKENS = 256, 4, 128
 CHANNELS, IMAGE_SIDE = 32, 32
+# The device of each stage: one stage on each, or two in a loop or in a V.
+HALVES, LOOP, V = (0, 1), (0, 1, 0, 1), (0, 1, 1, 0)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`layers` layers of one kind, in float32. Except for BERT: cut in the middle, with SGD on a squared error."""
+    """A float32 model of `layers` layers, which both sides cut at the same places.
+
+    Attributes:
+        cuts: the layers at which the later three of four stages begin. Two stages meet at the middle one.
+        schedule: the one that pipestages uses. The peer tries all of its own.
+    """
 
     name: str
     kind: str
     layers: int
+    cuts: Tuple[int, int, int]
     example_shape: Tuple[int, ...]
     micro_batch: int
     count: int
+    schedule: str = "Interleaved"
+    trains: bool = True
 
-    def stage_layers(self, stage: int) -> range:
-        return range(stage * self.layers // STAGES, (stage + 1) * self.layers // STAGES)
+    def stage_layers(self, stages: int) -> List[range]:
+        edges = [0, *(self.cuts if stages == 4 else self.cuts[1:2]), self.layers]
+        return [range(start, end) for start, end in zip(edges, edges[1:])]
 
     def data(self, name: str) -> np.ndarray:
         """One step's inputs or targets, as [count, micro-batch, ...]."""
         return normal(name, (self.count, self.micro_batch) + self.example_shape)
 
+    def labels(self, classes: int) -> np.ndarray:
+        return np.random.RandomState(0).randint(classes, size=(self.count, self.micro_batch))
 
+
+# BERT's layers are its embeddings, four encoders and its head; ResNet's are its stem, nine units and its classifier.
 WORKLOADS = {
     workload.name: workload
     for workload in [
-        Workload("transformer-4x16", "transformer", 4, (TOKENS, WIDTH), 4, 16),
-        Workload("transformer-1x32", "transformer", 4, (TOKENS, WIDTH), 1, 32),
-        Workload("convolution-8x16", "convolution", 8, (IMAGE_SIDE, IMAGE_SIDE, CHANNELS), 8, 16),
-        Workload("dense-8x64", "dense", 4, (WIDTH,), 8, 64),
-        Workload("bert-mini-4x16", "bert", 4, (TOKENS,), 4, 16),
+        Workload("transformer-4x16", "transformer", 4, (1, 2, 3), (TOKENS, WIDTH), 4, 16),
+        Workload("transformer-1x32", "transformer", 4, (1, 2, 3), (TOKENS, WIDTH), 1, 32),
+        Workload("convolution-8x16", "convolution", 8, (2, 4, 6), (IMAGE_SIDE, IMAGE_SIDE, CHANNELS), 8, 16),
+        Workload("dense-8x64", "dense", 4, (1, 2, 3), (WIDTH,), 8, 64),
+        Workload("resnet20-16x16", "resnet", 11, (2, 4, 7), (IMAGE_SIDE, IMAGE_SIDE, 3), 16, 16),
+        Workload("bert-mini-4x16", "bert", 6, (2, 3, 5), (TOKENS,), 4, 16),
+        Workload("bert-mini-inference-4x32", "bert", 6, (2, 3, 4), (TOKENS,), 4, 32, trains=False),
     ]
 }
+
+
+def device_mapping(schedule: str) -> Sequence[int]:
+    return {"Looped": LOOP, "ZeroBubbleV": V}.get(schedule, HALVES)
 
 
 def normal(name: str, shape: Sequence[int]) -> np.ndarray:

@@ -1,0 +1,54 @@
+"""BERT-mini as `bert.build_network` and the command line put it together. Inference finds SQuAD's answer spans."""
+
+from typing import Sequence
+
+import numpy as np
+
+from benchmarks import bert_mini
+from benchmarks.stock import tf
+from benchmarks.tf_models import Model
+from benchmarks.workloads import HEADS, TOKENS, WIDTH, Workload
+from bert.keys import KEYS
+from bert.program import program
+from bert.settings import resolve
+from pipestages.run import Config, Mode
+
+OPTIONS = {
+    "model": "bert",
+    "hidden_size": WIDTH,
+    "num_hidden_layers": bert_mini.ENCODERS,
+    "num_attention_heads": HEADS,
+    "intermediate_size": 4 * WIDTH,
+    "seq_length": TOKENS,
+    "max_predictions_per_seq": bert_mini.MASKED,
+    "max_position_embeddings": bert_mini.POSITIONS,
+    "vocab_size": bert_mini.VOCABULARY,
+    "hidden_dropout_prob": 0,
+    "attention_probs_dropout_prob": 0,
+    "optimizer": "adamw",
+    "weight_decay_rate": bert_mini.WEIGHT_DECAY,
+    "epsilon": bert_mini.EPSILON,
+    "max_grad_norm": 0,
+    "disable_acc": True,
+}
+
+
+def model(workload: Workload, mapping: Sequence[int]) -> Model:
+    layers = [["emb", "pos"]] + [["hid"]] * bert_mini.ENCODERS + [["mlm", "nsp"] if workload.trains else ["loc"]]
+    layout = {
+        "task": "pretraining" if workload.trains else "squad",
+        "micro_batch_size": workload.micro_batch,
+        "gradient_accumulation_count": workload.count,
+        "pipeline_stages": [sum(layers[span.start : span.stop], []) for span in workload.stage_layers(len(mapping))],
+        "device_mapping": list(mapping),
+    }
+    config = resolve(Config.parse(KEYS, OPTIONS, layout))
+    built = program(config, Mode.TRAIN if workload.trains else Mode.PREDICT, bert_mini.LEARNING_RATE)
+    fields = {name: values.astype(np.int32) for name, values in bert_mini.data(workload).items()}
+    fields["masked_lm_weights"] = np.ones_like(fields["masked_lm_ids"], np.float32)
+    stages = list(built.stages)
+    if not workload.trains:
+        fields = {name: fields[name] for name in bert_mini.INPUTS}
+        stages[-1] = lambda *values: tf.reduce_mean(tf.square(built.stages[-1](*values)["start_logits"]))
+    arguments = {"computational_stages": stages, "inputs": built.inputs, "optimizer_function": built.optimizer_function}
+    return Model(arguments, tf.data.Dataset.from_tensor_slices(fields).cache().repeat(), bert_mini.initial)

@@ -1,0 +1,71 @@
+"""Deep pipelines on a small machine: the stages wait instead of computing, so any number of them overlap."""
+
+import statistics
+import time
+from typing import Any, Iterable, List, Sequence
+
+import pipestages as ps
+from pipestages.schedule import Costs, build_schedule, simulate
+from pipestages.tfcompat import tf
+
+DEVICE_COUNTS, COUNT = (4, 8), 16
+WAIT = 0.03  # seconds for each of a stage's F, B and W
+HEADER = ["schedule"] + [
+    f"{devices} devices: {what}" for devices in DEVICE_COUNTS for what in ("simulated s", "measured")
+]
+
+
+def _late(value: Any) -> Any:
+    def wait(array: Any) -> Any:
+        time.sleep(WAIT)
+        return array
+
+    return tf.reshape(tf.py_func(wait, [value], value.dtype, stateful=False), value.shape)
+
+
+@tf.custom_gradient
+def _product(x: Any, weight: Any) -> Any:
+    def gradients(upstream: Any) -> Any:
+        for_input = _late(upstream * weight)
+        return for_input, _late(upstream * x + 0 * for_input)  # one after the other, as a device would compute them
+
+    return _late(x * weight), gradients
+
+
+def _stage(x: Any) -> Any:
+    return _product(x, tf.convert_to_tensor(tf.Variable(1.0, use_resource=True)))
+
+
+def _measured(schedule: ps.PipelineSchedule, mapping: Sequence[int], count: int) -> float:
+    with tf.Graph().as_default():
+        op = ps.pipeline(
+            [lambda: _stage(tf.random.uniform([]))] + [_stage] * (len(mapping) - 1),
+            count,
+            outfeed_queue=ps.OutfeedQueue(),
+            optimizer_function=lambda loss: ps.OptimizerFunctionOutput(tf.train.GradientDescentOptimizer(1e-3), loss),
+            device_mapping=list(mapping),
+            pipeline_schedule=schedule,
+        )
+        with ps.Session() as session:
+            session.run(tf.global_variables_initializer())
+            ends = []
+            for _ in range(3):
+                session.run(op)
+                ends.append(time.perf_counter())
+    return statistics.median(end - start for start, end in zip(ends, ends[1:]))
+
+
+def layout(schedule: ps.PipelineSchedule, devices: int) -> List[int]:
+    """One stage on each device, or two for the schedules that have virtual stages."""
+    there = list(range(devices))
+    return there + {"Looped": there, "ZeroBubbleV": there[::-1]}.get(schedule.name, [])
+
+
+def rows() -> Iterable[List[str]]:
+    for schedule in ps.PipelineSchedule:
+        cells, count = [schedule.name], 2 if schedule is ps.PipelineSchedule.Sequential else COUNT
+        for devices in DEVICE_COUNTS:
+            mapping = layout(schedule, devices)
+            simulated = simulate(build_schedule(schedule, mapping, count), Costs(WAIT, WAIT, WAIT)).step_time
+            cells += [f"{simulated:.2f}", f"{_measured(schedule, mapping, count) / simulated - 1:+.1%}"]
+        yield cells
