@@ -107,7 +107,8 @@ def train(model: PipelinedModel, pictures: np.ndarray, masks: np.ndarray, epochs
     slowing = keras.callbacks.LearningRateScheduler(lambda epoch: RATE * (1 - epoch / epochs) ** 1.5)
     for epoch in range(epochs):
         x = levelled(relit(pictures))
-        model.fit(x, masks, batch_size=2, epochs=epoch + 1, initial_epoch=epoch, callbacks=[slowing])
+        log = model.fit(x, masks, batch_size=2, epochs=epoch + 1, initial_epoch=epoch, verbose=0, callbacks=[slowing])
+        print(f"Epoch {epoch + 1}/{epochs}: loss {log.history['loss'][0]:.4f}", flush=True)
 
 
 def dice(found: np.ndarray, masks: np.ndarray) -> float:
