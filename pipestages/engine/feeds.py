@@ -7,6 +7,7 @@ from pipestages.engine.packing import Packing
 from pipestages.engine.placement import host, is_one_machine, worker_of
 from pipestages.engine.registry import built_pipelines
 from pipestages.engine.storage import Lock, Pile, Scratch, host_of
+from pipestages.errors import UserError
 from pipestages.notices import report_once
 from pipestages.options import OutfeedMode
 from pipestages.tfcompat import nest, tf
@@ -85,7 +86,7 @@ class Infeed:
             return False
         obstacle = self._obstacle()
         if obstacle and self._read_on_workers:
-            raise ValueError(f"With read_on_workers=True replicas must read the infeed themselves, but {obstacle}.")
+            raise UserError(f"With read_on_workers=True replicas must read the infeed themselves, but {obstacle}.")
         if obstacle:
             report_once(f"The chief reads the data of all replicas and sends it to them, since {obstacle}.")
         return not obstacle

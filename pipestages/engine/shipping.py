@@ -13,8 +13,8 @@ from pipestages.engine.residence import PYTHON_OPS, nodes_within
 from pipestages.tfcompat import NodeDef, tf
 
 CONDITIONS = (
-    "each worker might see another sequence. A dataset for them calls no Python, tables or variables, caches to no file, "
-    "keeps its order, seeds its shuffles and uses stateless random ops"
+    "each worker might see another sequence. A dataset for them calls no Python, tables or variables, "
+    "caches to no file, keeps its order, seeds its shuffles and uses stateless random ops"
 )
 _ONE_TO_ONE = {"Map", "ParallelMap", "Prefetch", "Options"}
 _FILES = {"TFRecord", "TextLine", "FixedLengthRecord"}

@@ -1,10 +1,13 @@
 """Replicas read their own share of a dataset where every worker would see the same sequence."""
 
+import re
+
 import numpy as np
 import pytest
 
 import pipestages as ps
 from pipestages.engine.shipping import can_ship, share_of
+from pipestages.run.cli import main
 from pipestages.tfcompat import tf
 from tests.cluster.servers import workers
 from tests.cluster.traffic import TracedRun
@@ -75,9 +78,12 @@ def test_other_hosts_read_files_only_if_they_are_said_to_have_them(graph, choice
     assert sum(op.type == "IteratorGetNext" and "task:1" in op.device for op in graph.get_operations()) == readers
 
 
-def test_reading_on_workers_is_refused_where_they_would_disagree():
-    with workers(2), pytest.raises(ValueError, match="read_on_workers=True.*seeds its shuffles"):
-        run_once([same], 1, ps.InfeedQueue(UNSHIPPABLE["unseeded"](), read_on_workers=True), replicas=2)
+def test_reading_on_workers_is_refused_where_they_would_disagree(tmp_path, capsys):
+    config = tmp_path / "toy.yml"
+    config.write_text("model: tests.run.toy:Toy\nreplicas: 2\nread_on_workers: yes\n")
+    with workers(4):
+        assert main(["train", str(config), "--output", str(tmp_path / "out")]) == 2
+    assert re.search("read_on_workers=True.*calls no Python", capsys.readouterr().err)
 
 
 def test_a_share_does_not_map_the_elements_of_others():

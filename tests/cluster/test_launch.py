@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import socket
-from pathlib import Path
 
 import pytest
 
@@ -121,19 +120,7 @@ def test_a_system_that_cannot_confine_servers_is_refused_unless_it_is_trusted(tm
     assert "[worker 0] ran" in capsys.readouterr().out
 
 
-def worker_of(launcher, index):
-    """The process id of one of the launcher's own children."""
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            is_child = (process / "stat").read_text().rpartition(")")[2].split()[1] == launcher.read("pid")
-        except OSError:
-            continue
-        if is_child and f'"index": {index}}}'.encode() in (process / "environ").read_bytes():
-            return int(process.name)
-    raise LookupError(index)
-
-
-def test_a_run_that_loses_a_worker_four_times_ends_with_the_weights_of_an_undisturbed_one(launch, hosts, tmp_path):
+def test_a_run_that_loses_a_worker_four_times_ends_with_the_weights_of_an_undisturbed_one(forker, hosts, tmp_path):
     harms = {
         "before-the-session": (1, signal.SIGKILL),
         "mid-step": (1, signal.SIGKILL),
@@ -141,20 +128,22 @@ def test_a_run_that_loses_a_worker_four_times_ends_with_the_weights_of_an_undist
         "between-steps": (1, signal.SIGSTOP),
     }
     (tmp_path / "toy.yml").write_text("model: tests.cluster.holding:Holding\nsteps_per_ckpts: 2\n")
-    train = ["train", tmp_path / "toy.yml", "--output", "out"]
-    timeouts = ["--worker-timeout", 12, "--start-timeout", 200]
-    launcher = launch("--workers", 2, *timeouts, *train, "--max-restarts", 4, HOLD_AT=" ".join(harms))
+    train = ["train", str(tmp_path / "toy.yml"), "--output", "out"]
+    options = ["--workers", "2", "--worker-timeout", "12", "--start-timeout", "200", *train, "--max-restarts", "4"]
+    launcher = forker.start(
+        tmp_path / "launcher", ["tests.cluster.quick_launch", *options], {"HOLD_AT": " ".join(harms)}
+    )
     undisturbed, _ = hosts(2, "pipestages", *train)
     victims = []
     for moment, (index, number) in harms.items():
         launcher.await_line(f"[worker 0] holding {moment}")
-        victims.append(worker_of(launcher, index))
+        victims.append(int(launcher.read(f"worker{index}")))
         os.kill(victims[-1], number)
-        (tmp_path / moment).touch()
+        (launcher.folder / moment).touch()
     assert (launcher.wait(), undisturbed.wait()) == (0, 0), launcher.read("stderr")
     losses = re.findall(r"\[worker (\d)] pipestages: worker (\d) \(.*?\) has (\w+)", launcher.read("stderr"))
     assert losses == [("0", "1", "died"), ("0", "1", "died"), ("1", "0", "died"), ("0", "1", "not")]
     assert re.findall(r"Resuming from out/ckpt-(\d)", launcher.read("stdout")) == ["2", "2", "4"]
     assert "Traceback" not in launcher.read("stderr") and not any(map(is_running, victims))
-    assert_same_weights(read_weights(str(tmp_path / "out")), read_weights(str(undisturbed.folder / "out")))
+    assert_same_weights(read_weights(str(launcher.folder / "out")), read_weights(str(undisturbed.folder / "out")))
     assert json.loads(launcher.read("out/results.json"))["evaluated"]

@@ -5,7 +5,10 @@ from collections import Counter
 import pytest
 
 import pipestages as ps
+from pipestages.run import Mode
+from pipestages.run.runner import Runner
 from pipestages.tfcompat import tf
+from tests.bert.helpers import tiny
 from tests.cluster.servers import DEVICES, workers
 from tests.cluster.traffic import TracedRun, number_of
 from tests.engine import models
@@ -128,3 +131,8 @@ def test_idle_workers_and_sharding_without_room_are_reported(monkeypatch):
     with workers(3):
         trained(two_stages(), [], replicas=2, replicated_optimizer_state_sharding=True)
     assert "exists only once" in said[0] and "no work for /job:worker/task:2" in said[1]
+
+
+def test_berts_key_for_sharding_reaches_the_pipeline_and_is_not_called_idle(caplog):
+    runner = Runner(tiny(replicas=2, replicated_tensor_sharding=True), Mode.TRAIN)
+    assert runner.options["replicated_optimizer_state_sharding"] and "tensor_sharding" not in caplog.text
