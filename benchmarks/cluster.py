@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import contenders, speed
 from benchmarks.cluster_workers import Workers
 from benchmarks.contenders import ENGINE, PEER
-from benchmarks.workloads import STAGES, WORKLOADS, Workload
+from benchmarks.workloads import DEVICES, WORKLOADS, Workload
 
 CLUSTER = "two workers"
 CHOICES = [name for name, workload in WORKLOADS.items() if workload.kind in ("transformer", "convolution")]
@@ -22,7 +22,7 @@ _PIPELINE, _BERT = "benchmarks.engine:prepare", "benchmarks.cluster_bert:prepare
 def print_speed(arguments: argparse.Namespace) -> None:
     def start(name: str, workload: Workload, folder: Path) -> Any:
         if name == CLUSTER:
-            return Workers(name, _PIPELINE, workload, STAGES, folder)
+            return Workers(name, _PIPELINE, workload, DEVICES, folder)
         return contenders.start(name, workload, folder)
 
     def row(workload: Workload) -> List[str]:
@@ -36,7 +36,7 @@ def print_speed(arguments: argparse.Namespace) -> None:
 
 def print_traffic(arguments: argparse.Namespace) -> None:
     def row(workload: Workload) -> List[str]:
-        with _workers(_PIPELINE, workload, STAGES) as workers:
+        with _workers(_PIPELINE, workload, DEVICES) as workers:
             # The first step sends the graph too, and other programs can only add to a count.
             moved = min(workers.bytes_of_a_step() for _ in range(4)) / workload.count
         least = 3 * workload.data("inputs")[0].nbytes  # the activation, the target beside it, and the gradient
@@ -53,7 +53,7 @@ def print_memory(arguments: argparse.Namespace) -> None:
         with _workers(_BERT, WORKLOADS["bert-mini-4x16"], count) as workers:
             losses.append(workers.run(2)[1])
             np.testing.assert_allclose(losses[-1], losses[0], rtol=1e-3, err_msg=f"{count} workers train otherwise")
-            return [str(count), ", ".join(f"{peak / 1e6:,.0f}" for peak in workers.peak_bytes())]
+            return [str(count), "; ".join(f"{peak / 1e6:,.0f}" for peak in workers.peak_bytes())]
 
     _print_table(["workers", "peak memory of each, the chief first (MB)"], map(row, arguments.workers))
 

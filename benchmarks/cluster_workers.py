@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Callable, List, Sequence, Tuple
 
@@ -58,7 +59,7 @@ def prepare(workload: Workload, target: str, ports: Sequence[int], index: int, n
         os.sched_setaffinity(0, shares.share(shares.cores(), index, len(ports)) or shares.cores())
         importlib.import_module("pipestages").join_cluster(worker_timeout=600)
     module, function = target.split(":")
-    return getattr(importlib.import_module(module), function)(workload)
+    return getattr(importlib.import_module(module), function)(replace(workload, schedule="Interleaved"))  # one cut
 
 
 def _loopback_bytes() -> int:
