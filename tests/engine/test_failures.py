@@ -35,14 +35,14 @@ def test_a_failure_in_a_stage_names_it_and_leaves_nothing_for_the_next_run():
         with tf.control_dependencies([tf.assert_none_equal(x, 2.0, message="not two")]):
             return tf.identity(loss)
 
-    infeed = counting()
+    start = tf.placeholder_with_default(0.0, [])
+    infeed = ps.InfeedQueue(tf.data.Dataset.from_tensor_slices(start + tf.range(8.0)))
     op = ps.pipeline([tally, second], 4, infeed_queue=infeed, optimizer_function=sgd(), outfeed_mask=[True])
-    from_ten = infeed.native._iterator.make_initializer(infeed.native._dataset.skip(10))
     with started(infeed) as session:
         with pytest.raises(tf.errors.InvalidArgumentError, match="(?s)not two.*stage_1|stage_1.*not two"):
             session.run(op)
         assert variable_values(session) == {"tally": 0, "w": 0}
-        session.run(from_ten)
+        session.run(infeed.initializer, {start: 10})
         session.run(op)
         assert variable_values(session) == {"tally": 46, "w": -46}
 

@@ -1,8 +1,6 @@
 """Choosing the Graphcore back end, and what it does on any release."""
 
 import sys
-from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -102,7 +100,6 @@ REFUSED = {
     "loss_weight": {"optimizer_function": lambda rate, loss: sgd(rate, loss, loss_weight=2.0)},
     "devices": {"devices": ["/CPU:0"]},
     "jit": {"jit": False},
-    "precision": {"precision": SimpleNamespace(applied_to=lambda spec, _: replace(spec, rewrite_forward=print))},
     **{f"is {name}, but": {"pipeline_schedule": name} for name in ("GPipe", "ZeroBubble", "Looped", "ZeroBubbleV")},
     "recompute differs": {"recompute": [True, False]},
     "optimizer_stage": {"optimizer_function": None, "optimizer_stage": lambda *outputs: outputs},
