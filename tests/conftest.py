@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -6,11 +8,32 @@ import pytest
 
 import pipestages  # noqa: F401  (before TensorFlow, as users are told to)
 from pipestages import notices
+from tests.cluster.forks import Forker
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=50,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],  # which a busy machine would fail
+)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking TensorFlow's modules again for every few graphs."""
+    gc.set_threshold(20000)
+    if hasattr(gc, "freeze"):  # from Python 3.7
+        gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def forker():
+    with contextlib.closing(Forker()) as forker:
+        yield forker
 
 
 @pytest.fixture(autouse=True)

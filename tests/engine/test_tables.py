@@ -11,12 +11,20 @@ from pipestages.tfcompat import tf
 patterns = st.tuples(st.lists(st.integers(0, 3), min_size=1, max_size=5), st.integers(1, 9))
 
 
+@pytest.fixture(scope="module")
+def expanded():
+    with tf.Graph().as_default() as graph:
+        inputs = [tf.placeholder(tf.bool, [None, 2]), tf.placeholder(tf.int32)]
+        rows = expand(*inputs)
+    with tf.Session(graph=graph) as session:
+        yield session.make_callable(rows, inputs)
+
+
 @given(st.lists(patterns, min_size=1, max_size=4), st.integers(1, 6))
-def test_a_compressed_table_expands_to_itself(stretches, longest_period):
+def test_a_compressed_table_expands_to_itself(expanded, stretches, longest_period):
     labels = np.concatenate([pattern * repeats for pattern, repeats in stretches])
     rows = np.stack([labels % 2, labels // 2], 1).astype(bool)
-    with tf.Graph().as_default(), tf.Session() as session:
-        np.testing.assert_array_equal(session.run(expand(*compress(rows, longest_period))), rows)
+    np.testing.assert_array_equal(expanded(*compress(rows, longest_period)), rows)
 
 
 @pytest.mark.parametrize("schedule", PipelineSchedule)
