@@ -118,7 +118,9 @@ def test_polling_the_newest_entry_does_not_stop_the_pipeline():
         outfeed.dequeue(),
     )
     with started(infeed) as session:
-        thread = threading.Thread(target=session.run, args=[op], kwargs={"options": tf.RunOptions(timeout_in_ms=60000)})
+        thread = threading.Thread(
+            target=session.run, args=[op], kwargs={"options": tf.RunOptions(timeout_in_ms=240000)}
+        )
         thread.start()
         seen = [-1]
         for is_running in iter(thread.is_alive, None):

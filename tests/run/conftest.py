@@ -1,8 +1,4 @@
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +7,6 @@ from pipestages.run import training
 from pipestages.run.cli import main
 from pipestages.run.weights import read_weights
 
-ROOT = Path(__file__).resolve().parents[2]
-
 
 class Workspace:
     """A folder that holds toy.yml, in which commands run. Keywords become --set arguments."""
@@ -20,7 +14,6 @@ class Workspace:
     def __init__(self, folder):
         self.folder = folder
         (folder / "toy.yml").write_text("model: tests.run.toy:Toy\nvalidation: no\n")
-        self.processes = []
 
     def arguments(self, command, *flags, output="out", **settings):
         overrides = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
@@ -28,22 +21,6 @@ class Workspace:
 
     def run(self, command, *flags, **settings):
         return main(self.arguments(command, *flags, **settings))
-
-    def start(self, command, *flags, preexec_fn=None, **settings):
-        """The command as a real process."""
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-        del environment["TF_CPP_MIN_LOG_LEVEL"]
-        process = subprocess.Popen(
-            [sys.executable, "-m", "pipestages", *self.arguments(command, *flags, **settings)],
-            cwd=self.folder,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            universal_newlines=True,
-            preexec_fn=preexec_fn,
-        )
-        self.processes.append(process)
-        return process
 
     def results(self, output="out"):
         return json.loads((self.folder / output / "results.json").read_text())
@@ -59,11 +36,7 @@ class Workspace:
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(training, "draw_loss_curve", lambda folder: None)  # slower than training; `trained` draws it
-    workspace = Workspace(tmp_path)
-    yield workspace
-    for process in workspace.processes:
-        process.kill()
-        process.wait()
+    return Workspace(tmp_path)
 
 
 @pytest.fixture(scope="session")

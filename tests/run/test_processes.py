@@ -1,6 +1,5 @@
 """Signals, kills, a full disk and export, with real processes."""
 
-import resource
 import shutil
 import signal
 import subprocess
@@ -9,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from tests.cluster.forks import environment
 from tests.run import toy
 from tests.run.conftest import assert_same_weights
 from tests.run.test_commands import plain_logits
@@ -26,46 +26,70 @@ with tf.Session(graph=tf.Graph()) as session:
 """
 
 
-def start_and_hold(workspace, step, **settings):
-    """A training process that has done `step` steps, and waits for the file `go`."""
-    process = workspace.start("train", wait_at=step, **settings)
-    assert "waiting\n" in iter(process.stdout.readline, ""), process.stderr.read()
-    return process
+@pytest.fixture
+def train(workspace, forker):
+    """Starts training in a process that has TensorFlow loaded already."""
+    processes = []
+
+    def start(module="pipestages", **settings):
+        arguments = [module, *workspace.arguments("train", **settings)]
+        processes.append(forker.start(workspace.folder / f"process{len(processes)}", arguments, {}))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        if not process.read("status"):
+            process.send_signal(signal.SIGKILL)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_exits_quietly(workspace, trained, number):
-    process = start_and_hold(workspace, 1)
-    process.send_signal(number)
-    process.send_signal(number)
-    (workspace.folder / "go").touch()
-    out, err = process.communicate()
-    assert (process.returncode, err) == (128 + number, "")
+def test_ctrl_c_saves_and_nothing_reaches_standard_error_even_as_tensorflow_loads(workspace, trained):
+    command, variables = [sys.executable, "-m", "pipestages", *workspace.arguments("train", wait_at=1)], environment()
+    del variables["TF_CPP_MIN_LOG_LEVEL"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "universal_newlines": True}
+    with subprocess.Popen(command, env=variables, **pipes) as process:
+        try:
+            assert "waiting\n" in iter(process.stdout.readline, ""), process.stderr.read()
+            process.send_signal(signal.SIGINT)
+            process.send_signal(signal.SIGINT)
+        finally:
+            (workspace.folder / "go").touch()
+        out, err = process.communicate()
+    assert (process.returncode, err) == (128 + signal.SIGINT, "")
     assert "Saved step 2 of 6" in out and workspace.results()["steps"] == 2
     assert workspace.run("train") == 0
     assert_same_weights(workspace.weights(), trained.weights())
 
 
-def test_a_running_process_holds_the_folder_and_a_killed_one_costs_only_the_unsaved_steps(workspace, trained, capsys):
-    process = start_and_hold(workspace, 5, steps_per_ckpts=3)
+def test_sigterm_saves_too(workspace, train):
+    process = train(wait_at=1)
+    process.await_line("waiting")
+    process.send_signal(signal.SIGTERM)
+    process.send_signal(signal.SIGTERM)
+    (process.folder / "go").touch()
+    assert (process.wait(), process.read("stderr")) == (128 + signal.SIGTERM, "")
+    assert workspace.checkpoints() == ["ckpt-2"] and workspace.results()["steps"] == 2
+
+
+def test_a_running_process_holds_the_folder_and_a_killed_one_costs_only_the_unsaved_steps(
+    workspace, train, trained, capsys
+):
+    process = train(wait_at=5, steps_per_ckpts=3)
+    process.await_line("waiting")
     for command in ("train", "eval"):
         assert workspace.run(command) == 2
         assert "Another run is writing" in capsys.readouterr().err
-    process.kill()
+    process.send_signal(signal.SIGKILL)
     process.wait()
     assert workspace.run("train") == 0
     assert "reached step 5, but nothing after step 3" in capsys.readouterr().err
     assert_same_weights(workspace.weights(), trained.weights())
 
 
-def test_a_full_disk_is_one_message_and_spares_the_last_checkpoint(workspace, trained):
-    def fail_writes_past_500_bytes():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
-
+def test_a_full_disk_is_one_message_and_spares_the_last_checkpoint(workspace, train, trained):
     shutil.copytree(trained.folder / "out" / "ckpt-3", "out/ckpt-3")
-    process = workspace.start("train", preexec_fn=fail_writes_past_500_bytes)
-    (message,) = process.communicate()[1].splitlines()
-    assert process.returncode == 1
+    process = train("tests.run.small_disk")
+    assert process.wait() == 1
+    (message,) = process.read("stderr").splitlines()
     assert "at step 6: File too large. The last good checkpoint is" in message
     assert workspace.checkpoints() == ["ckpt-3"] and not list(workspace.folder.glob("out/*partial*"))
     assert workspace.run("train") == 0
