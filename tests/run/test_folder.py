@@ -92,7 +92,7 @@ def test_a_lack_of_memory_is_one_line(workspace, capsys, monkeypatch):
             rows = 2**50 + tf.cast(row["index"][0], tf.int64)
             return {**row, "x": tf.fill(tf.stack([rows, 4]), 0.0)}
 
-        return sound(self, start).map(enlarged)
+        return sound(self, start).take(1).map(enlarged)  # the allocator waits ten seconds before each refusal
 
     monkeypatch.setattr(toy.Toy, "train_data", petabytes)
     assert workspace.run("train") == 1
