@@ -95,6 +95,9 @@ class Copier:
             node.attr[name].CopyFrom(value)
         if self._attributes and self._flow.rates[op] is Rate.CONSTANT:
             node.attr["_XlaCompile"].b = True  # or a cluster would get its shapes and axes as arguments
+        # oneDNN would fuse this with the filter gradient of another output of that op, and sum the wrong tensor.
+        if op.type == "BiasAddGrad" and len(inputs[0].op.outputs) > 1:
+            inputs = [tf.raw_ops.DeepCopy(x=inputs[0]) if op.get_attr("data_format") == b"NCHW" else inputs[0][None]]
         waits = []
         if self._flow.effects(op).draws:
             base = randomness.base_seed(self._step, self._position.micro_batch, self._position.replica)

@@ -8,6 +8,7 @@ import pytest
 import pipestages as ps
 from pipestages.tfcompat import tf
 from pipestages.wrapper import OptimizerWrapper
+from tests.engine import harness
 from tests.engine.harness import counting, run_once, same, scalar, sgd, started, variable_values
 
 
@@ -165,3 +166,17 @@ def test_the_gradient_of_a_python_function_needs_one_micro_batch_at_a_time():
 def test_values_that_are_no_tensors_are_named(stage, options, phrase):
     with pytest.raises((TypeError, ValueError), match=phrase):
         run_once([stage], 1, **options)
+
+
+def test_a_bias_gets_its_own_gradient_when_a_convolutions_arrives_with_it():
+    """oneDNN fuses a bias's gradient with a filter's that reads the same op, even if it reads another output."""
+
+    def first(x, ids, y):
+        return harness.dense("first", x)
+
+    def second(x):
+        x = tf.nn.conv2d(x[None, None], harness.weight("filter", [1, 1, 4, 4]), [1, 1, 1, 1], "SAME")
+        return tf.reduce_mean(tf.square(tf.nn.bias_add(tf.tanh(x), harness.weight("bias", [4]))))
+
+    case = harness.Case(lambda: [first, second], options={"pipeline_schedule": "ZeroBubble"})
+    harness.assert_same(harness.run_pipelined(case), harness.run_plain(case))
