@@ -1,6 +1,7 @@
 """The central test: every feature under every schedule leaves each variable as a plain loop would."""
 
 import functools
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from pipestages.schedule import PipelineSchedule, Schedule
 from pipestages.tfcompat import tf
 from tests.engine import models
-from tests.engine.harness import Case, assert_same, run_pipelined, run_plain
+from tests.engine.harness import OPTIMIZERS, Case, assert_same, run_pipelined, run_plain
 
 # A schedule of the user's own, which mixes B and W with BW.
 SPLIT = Schedule.parse(
@@ -20,11 +21,10 @@ SPLIT = Schedule.parse(
 )
 CPUS = ["/CPU:0", "/CPU:1", "/CPU:2"]
 
-# Each layout also varies the rest, so that every feature meets every schedule, optimizer, reduction and option.
+# Each layout also varies the reduction and the options.
 LAYOUTS = {
     "grouped": {"options": {"pipeline_schedule": "Grouped", "devices": CPUS}},
     "interleaved": {
-        "optimizer": "adam",
         "reduction": "mean",
         "options": {"pipeline_schedule": "Interleaved", "device_mapping": [0, 1, 0], "recompute": True},
     },
@@ -42,22 +42,36 @@ LAYOUTS = {
     },
 }
 
+# The models take these rounds in turn, and the rest of the product is marked `exhaustive`. Each round has both
+# optimizers, replicas, a device with two stages, B apart from W, and runs with and without recomputation.
+ROUNDS = [
+    [("interleaved", "adam"), ("v_replicas", "sgd"), ("grouped", "sgd")],
+    [("looped", "adam"), ("zero_bubble", "sgd"), ("gpipe_replicas", "sgd")],
+    [("v_replicas", "adam"), ("sequential", "sgd"), ("looped", "sgd")],
+    [("zero_bubble", "adam"), ("interleaved", "sgd"), ("gpipe_replicas", "sgd")],
+]
+
+
+def cells():
+    for model, chosen in zip(models.FEATURES, itertools.cycle(ROUNDS)):
+        for cell in itertools.product(LAYOUTS, OPTIMIZERS):
+            yield pytest.param(model, *cell, marks=[] if cell in chosen else [pytest.mark.exhaustive])
+
 
 @functools.lru_cache(maxsize=None)
-def expected(model, optimizer="sgd", reduction="sum", replicas=1):
-    return run_plain(Case(model, optimizer=optimizer, reduction=reduction, replicas=replicas))
+def expected(model, optimizer="sgd", reduction="sum", replicas=1, count=4):
+    return run_plain(Case(model, count, optimizer=optimizer, reduction=reduction, replicas=replicas))
 
 
-@pytest.mark.parametrize("model", models.FEATURES)
-def test_every_variable_equals_the_plain_loop(model):
-    for name, layout in LAYOUTS.items():
-        print(name)
-        case = Case(model, **layout)
-        assert_same(run_pipelined(case), expected(model, case.optimizer, case.reduction, case.replicas))
+@pytest.mark.parametrize("model, layout, optimizer", list(cells()))
+def test_every_variable_equals_the_plain_loop(model, layout, optimizer):
+    case = Case(model, optimizer=optimizer, **LAYOUTS[layout])
+    assert_same(run_pipelined(case), expected(model, optimizer, case.reduction, case.replicas))
 
 
-def test_every_schedule_is_in_the_matrix():
-    assert {layout["options"]["pipeline_schedule"] for layout in LAYOUTS.values()} == set(PipelineSchedule.__members__)
+def test_every_schedule_is_in_a_round():
+    schedules = {LAYOUTS[layout]["options"]["pipeline_schedule"] for layout, _ in itertools.chain(*ROUNDS)}
+    assert schedules == set(PipelineSchedule.__members__)
 
 
 @pytest.mark.parametrize("model", [models.tied_embedding, models.batch_norm, models.loop])
@@ -72,15 +86,20 @@ def test_schedules_and_recomputation_give_identical_bits():
         assert_same(run_pipelined(Case(models.tied_embedding, options=options)), first, exactly=True)
 
 
-@pytest.mark.parametrize("count", [1, 7])
-@pytest.mark.parametrize("schedule", ["Grouped", "Interleaved", "ZeroBubble", "Looped", "ZeroBubbleV"])
-def test_any_count_on_a_mapping_that_returns_to_the_first_device(schedule, count):
-    def model():
-        first, middle, last = models.tied_embedding()
-        return [first, lambda *values: values, middle, lambda h, ids: (h * 2, ids), last]
+def five_stages():
+    first, middle, last = models.tied_embedding()
+    return [first, lambda *values: values, middle, lambda h, ids: (h * 2, ids), last]
 
-    case = Case(model, count=count, options={"pipeline_schedule": schedule, "device_mapping": [0, 1, 2, 3, 0]})
-    assert_same(run_pipelined(case), run_plain(case))
+
+@pytest.mark.parametrize(
+    "schedule, count",
+    [(name, 7) for name in ("Grouped", "Interleaved", "ZeroBubble", "Looped", "ZeroBubbleV")]
+    + [(name, 1) for name in ("Grouped", "ZeroBubbleV")]
+    + [pytest.param(name, 1, marks=pytest.mark.exhaustive) for name in ("Interleaved", "ZeroBubble", "Looped")],
+)
+def test_any_count_on_a_mapping_that_returns_to_the_first_device(schedule, count):
+    case = Case(five_stages, count=count, options={"pipeline_schedule": schedule, "device_mapping": [0, 1, 2, 3, 0]})
+    assert_same(run_pipelined(case), expected(five_stages, count=count))
 
 
 def test_one_stage():
