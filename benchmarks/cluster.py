@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("table", choices=tables)
     parser.add_argument("--workloads", nargs="+", choices=CHOICES, default=CHOICES, help="for speed and traffic")
     parser.add_argument("--skip-peer", action="store_true", help="the peer needs torch")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each contender in each round")
     parser.add_argument("--workers", nargs="+", type=int, default=[1, 2, 4], help="for the memory of BERT-base")
     arguments = parser.parse_args()

@@ -16,8 +16,9 @@ from pipestages.cluster.mailbox import NEWS, Mailbox
 from pipestages.cluster.options import ClusterOptions
 from pipestages.cluster.peer import INTERVAL, Peer, in_background
 
-# Shares of a timeout: for silence, and for each of two rounds of messages after it.
+# Shares of a timeout: for silence, and for news of the cause to arrive after it.
 _PATIENCE, _GRACE = 0.8, 0.08
+_SECONDS_TO_TELL = 10  # the error is out by then, and to leave unheard would look like a second death
 
 
 class Watch:
@@ -98,7 +99,7 @@ class Watch:
     def _abandon(self, loss: str, names: List[str]) -> NoReturn:
         with self._abandoning:
             say(loss, sys.stderr)
-            deadline = time.monotonic() + self._options.worker_timeout * _GRACE
+            deadline = time.monotonic() + _SECONDS_TO_TELL
             others = [peer for peer in self.peers if peer.met.is_set() and peer.task.name not in names]
             for peer, telling in [(peer, in_background(peer.tell, loss=loss, names=names)) for peer in others]:
                 while telling.is_alive() and not peer.gone.is_set() and time.monotonic() < deadline:

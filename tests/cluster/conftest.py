@@ -9,16 +9,10 @@ import pytest
 
 from pipestages.cluster.layout import local_description
 from pipestages.cluster.ports import reserved_ports
-from tests.cluster.forks import Forker, Process, environment
+from tests.cluster.forks import Process, environment
 
 # Long enough for a busy machine. A test that waits for one of them shortens it.
 PATIENT = {"PIPESTAGES_WORKER_TIMEOUT": "200"}
-
-
-@pytest.fixture(scope="session")
-def forker():
-    with contextlib.closing(Forker()) as forker:
-        yield forker
 
 
 @pytest.fixture

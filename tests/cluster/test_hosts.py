@@ -44,7 +44,8 @@ def test_a_script_and_an_estimator_give_the_results_of_one_process(hosts, dead_p
     assert other.read("stdout") == "" and not (other.folder / "model").exists()
 
 
-def test_a_run_moves_from_one_process_to_three_and_back_and_a_signal_to_any_worker_saves(hosts, tmp_path):
+def test_a_run_moves_from_one_process_to_three_and_back_and_a_signal_to_any_worker_saves(hosts, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipestages.run.training.draw_loss_curve", lambda folder: None)  # slower than the training
     config = tmp_path / "toy.yml"
     config.write_text("model: tests.run.toy:Toy\nvalidation: no\nreplicas: 2\n")
     train = ["train", str(config), "--output"]
