@@ -23,6 +23,7 @@ def build(workload: Workload, model: tf_models.Model, mapping: Sequence[int]) ->
         accumulate_outfeed=True,
         device_mapping=list(mapping),
         pipeline_schedule=workload.schedule,
+        merge_weight_gradients=workload.merged,
     )
     with tf.control_dependencies([op]):
         return infeed.initializer, tf.nest.flatten(outfeed.dequeue())[0]

@@ -6,7 +6,7 @@ from typing import Any, Iterable, List, Sequence
 
 import pipestages as ps
 from pipestages.schedule import Costs, build_schedule, simulate
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import pure_call, tf
 
 DEVICE_COUNTS, COUNT = (4, 8), 16
 WAIT = 0.03  # seconds for each of a stage's F, B and W
@@ -20,7 +20,7 @@ def _late(value: Any) -> Any:
         time.sleep(WAIT)
         return array
 
-    return tf.reshape(tf.py_func(wait, [value], value.dtype, stateful=False), value.shape)
+    return tf.reshape(pure_call(wait, [value], value.dtype), value.shape)
 
 
 @tf.custom_gradient

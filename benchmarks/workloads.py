@@ -21,6 +21,7 @@ class Workload:
     Attributes:
         cuts: the layers at which the later three of four stages begin. Two stages meet at the middle one.
         schedule: the one that pipestages uses. The peer tries all of its own.
+        merged: its `merge_weight_gradients`.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Workload:
     micro_batch: int
     count: int
     schedule: str = "Interleaved"
+    merged: int = 1
     trains: bool = True
 
     def stage_layers(self, stages: int) -> List[range]:

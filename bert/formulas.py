@@ -20,6 +20,11 @@ def gelu(x: tf.Tensor) -> Result:
     return x * share, lambda gradient: gradient * slope
 
 
+def fusable_gelu(x: tf.Tensor) -> tf.Tensor:
+    """The value alone, in the very form that TensorFlow folds into the matrix product before it."""
+    return (0.5 * x) * (tf.erf(x * math.sqrt(0.5)) + 1.0)
+
+
 def approximate_gelu(x: tf.Tensor) -> Result:
     """x/2 (1 + tanh(u)), computed as x sigmoid(2u)."""
     scale = 2 * math.sqrt(2 / math.pi)

@@ -57,6 +57,7 @@ def build_network(
         device_mapping=built.device_mapping,
         pipeline_schedule=ps.PipelineSchedule.parse(config["pipeline_schedule"]),
         recompute=is_training and config["enable_recomputation"],
+        merge_weight_gradients=config["merge_weight_gradients"] if is_training else 1,
         precision=ps.PrecisionPolicy.parse(config["precision_policy"]),
         **built.options,
     )

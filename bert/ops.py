@@ -86,7 +86,9 @@ class Ops:
     def activate(self, x: tf.Tensor, name: str) -> tf.Tensor:
         if name != "gelu":
             return {"relu": tf.nn.relu, "tanh": tf.tanh, "swish": swish, "linear": tf.identity}[name](x)
-        return self._apply(formulas.approximate_gelu if self.config.gelu_approximate else formulas.gelu, x)
+        if self.config.gelu_approximate:
+            return self._apply(formulas.approximate_gelu, x)
+        return self._apply(formulas.gelu, x) if self.is_training else formulas.fusable_gelu(x)
 
     def _apply(self, formula: Callable[[tf.Tensor], formulas.Result], x: tf.Tensor) -> tf.Tensor:
         return tf.custom_gradient(formula)(x) if self.is_training else formula(x)[0]

@@ -1,5 +1,6 @@
 """`pipeline()`: checks its arguments once, and hands one frozen description to a back end."""
 
+from dataclasses import replace
 from typing import Any, Dict, Optional, Sequence, Tuple, Union
 
 from pipestages import spec
@@ -46,6 +47,7 @@ def pipeline(
     recompute: Union[bool, Sequence[bool]] = False,
     devices: Optional[Sequence[str]] = None,
     jit: Optional[bool] = None,
+    merge_weight_gradients: int = 1,
     precision: Any = None,
     backend: Optional[str] = None,
 ) -> tf.Operation:
@@ -101,7 +103,7 @@ def pipeline(
         infeed=infeed_queue,
         hints=_checked_hints(hints, len(stages)),
         outputs=_checked_outputs(outputs, training),
-        training=training,
+        training=_merging(training, merge_weight_gradients, count, serialized),
         schedule=_schedule(pipeline_schedule, serialized),
         recomputation=spec.Recomputation(
             spec.per_stage_flags("recompute", recompute, len(stages)),
@@ -134,6 +136,18 @@ def _training(function: Any, stage: Any, reduction_method: Any, dtype: Any) -> O
             "gradient_accumulation_dtype do not apply. Use optimizer_function."
         )
     return spec.Training(function, stage, method, dtype)
+
+
+def _merging(training: Optional[spec.Training], size: Any, count: Any, serialized: int) -> Optional[spec.Training]:
+    size = spec.whole_number("merge_weight_gradients", size, 1)
+    if size == 1:
+        return training
+    if not (training and training.optimizer_function) or training.reduction_method is ReductionMethod.RUNNING_MEAN:
+        raise ValueError("merge_weight_gradients needs an optimizer_function, and the reduction SUM or MEAN.")
+    if not isinstance(count, int) or count * serialized % size:
+        found = count * serialized if isinstance(count, int) else "a tensor"
+        raise ValueError(f"merge_weight_gradients is {size}, which must divide the count of micro-batches, {found}.")
+    return replace(training, merged=size)
 
 
 def _schedule(schedule: Any, batch_serialization_iterations: int) -> Union[PipelineSchedule, Schedule]:

@@ -66,7 +66,10 @@ def _tune_for_cpu(config: tf.ConfigProto, pipelines: Sequence[BuiltPipeline]) ->
     # With a core or less for each device, splitting a kernel over threads only adds hand-overs.
     cores, busy = _cores(), max(map(_busy_devices, pipelines))
     config.intra_op_parallelism_threads = config.intra_op_parallelism_threads or (cores if cores > busy else 1)
-    config.inter_op_parallelism_threads = config.inter_op_parallelism_threads or max(min(cores, busy), 2)
+    # Python may wait while it holds a thread, and then even devices that outnumber the cores need one each.
+    calls_python = any("PyFunc" in op.type for built in pipelines for op in built.flow.ops)
+    threads = busy + 1 if calls_python else max(min(cores, busy), 2)
+    config.inter_op_parallelism_threads = config.inter_op_parallelism_threads or threads
     config.use_per_session_threads = not config.session_inter_op_thread_pool
     rewrites = config.graph_options.rewrite_options
     if any(built.spec.training for built in pipelines):

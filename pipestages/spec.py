@@ -27,12 +27,16 @@ class Stage:
 
 @dataclass(frozen=True)
 class Training:
-    """How weights are updated: by `optimizer_function` once per step, or by `optimizer_stage` once per micro-batch."""
+    """How weights are updated: by `optimizer_function` once per step, or by `optimizer_stage` once per micro-batch.
+
+    `merged` is `merge_weight_gradients`.
+    """
 
     optimizer_function: Optional[StageFunction]
     optimizer_stage: Optional[StageFunction]
     reduction_method: ReductionMethod
     accumulation_dtype: Any
+    merged: int = 1
 
 
 @dataclass(frozen=True)

@@ -131,12 +131,19 @@ def set_device(op: tf.Operation, device: str) -> None:
 
 def dataset_options(dataset: Any) -> Any:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # in a graph, TensorFlow 2 warns that a deserialized dataset would have lost them
+        warnings.simplefilter(
+            "ignore"
+        )  # in a graph, TensorFlow 2 warns that a deserialized dataset would have lost them
         return dataset.options()
 
 
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
+
+
+def pure_call(function: Callable[..., Any], inputs: Sequence[tf.Tensor], dtypes: Any) -> Any:
+    """A stateless `tf.py_func`, without its deprecation warning."""
+    return importlib.import_module("tensorflow.python.ops.script_ops").py_func_common(function, inputs, dtypes, False)
 
 
 def attribute_scope(graph: tf.Graph, attributes: Dict[str, tf.AttrValue]) -> ContextManager[None]:

@@ -13,12 +13,18 @@ from pipestages.tfcompat import tf
 
 @dataclass(frozen=True)
 class Reduction:
-    """How to combine `count` micro-batches. If `pooled`, replicas share the sum, and the result is their mean."""
+    """How to combine `count` micro-batches.
+
+    Attributes:
+        pooled: replicas share the sum, and the result is their mean.
+        merged: how many micro-batches may share one product for a weight's gradient.
+    """
 
     method: ReductionMethod
     count: Any
     placement: Placement
     pooled: bool = False
+    merged: int = 1
 
     @property
     def lanes(self) -> int:

@@ -64,7 +64,7 @@ class Copier:
         waits = list(after) + [self.copies[need] for need in self._flow.after.get(op, ()) if need in self.copies]
         with tf.control_dependencies(waits):
             outputs = self._shortcut(op, inputs, bool(waits))
-            copy = outputs[0].op if outputs else self._copy(op, inputs)
+            copy = outputs[0].op if outputs else self.remake(op, inputs)
         self.bind(op.outputs, outputs or copy.outputs)
         self.copies[op] = copy
         if self._flow.effects(op) != PURE and any(called_functions(op.node_def)):
@@ -87,7 +87,8 @@ class Copier:
             return [tf.raw_ops.DeepCopy(x=inputs[0])]  # it would share the buffer that the update changes
         return inputs if op.type in _PASS_THROUGH and not waits and self._flow.rates[op] is not Rate.UPDATE else []
 
-    def _copy(self, op: tf.Operation, inputs: List[tf.Tensor]) -> tf.Operation:
+    def remake(self, op: tf.Operation, inputs: List[tf.Tensor]) -> tf.Operation:
+        """An op like `op` on these inputs. Unlike `copy`, it does not stand for `op` from then on."""
         node = op.node_def
         for name in set(_DROPPED_ATTRIBUTES) & set(node.attr):
             del node.attr[name]
@@ -95,9 +96,8 @@ class Copier:
             node.attr[name].CopyFrom(value)
         if self._attributes and self._flow.rates[op] is Rate.CONSTANT:
             node.attr["_XlaCompile"].b = True  # or a cluster would get its shapes and axes as arguments
-        # oneDNN would fuse this with the filter gradient of another output of that op, and sum the wrong tensor.
-        if op.type == "BiasAddGrad" and len(inputs[0].op.outputs) > 1:
-            inputs = [tf.raw_ops.DeepCopy(x=inputs[0]) if op.get_attr("data_format") == b"NCHW" else inputs[0][None]]
+        if op.type == "BiasAddGrad" and op.inputs[0].shape.rank not in (2, 3):
+            inputs = [_kept_from_fusion(op, inputs[0])]
         waits = []
         if self._flow.effects(op).draws:
             base = randomness.base_seed(self._step, self._position.micro_batch, self._position.replica)
@@ -106,3 +106,14 @@ class Copier:
         edit_calls(node, name_under(tf.get_default_graph().get_name_scope()), *moves)
         with tf.control_dependencies(waits):
             return tfcompat.copy_op(op, node, inputs)
+
+
+def _kept_from_fusion(op: tf.Operation, gradient: tf.Tensor) -> tf.Tensor:
+    """Put an op between a bias gradient and its input.
+
+    oneDNN fuses a bias gradient with a filter gradient that reads from the same op, even from another of its outputs.
+    Behind a stash or a channel that sums the wrong tensor, and elsewhere it makes the rounding depend on the schedule.
+    """
+    if op.get_attr("data_format") != b"NCHW":
+        return tf.expand_dims(gradient, 0)
+    return tf.reshape(gradient, tf.concat([tf.shape(gradient)[:2], [-1]], 0))

@@ -128,8 +128,11 @@ class DeviceLoops:
         weight = copier.value(segment.extras[0]) if segment.extras else None
         done = []
         for share in segment.shares:
-            terms = [Term(*copier.values(t for t in term if t is not None)) for term in share.terms]
-            done.append(resources.accumulators[share].add(terms, at, weight))
+            at_once = [term for term in share.terms if term.values.op not in segment.merged]
+            terms = [Term(*copier.values(t for t in term if t is not None)) for term in at_once]
+            done += [resources.accumulators[share].add(terms, at, weight)] if terms else []
+        if segment.merged:
+            done.append(resources.mergers[key].add(copier, at, done))
         if resources.weight and weight is not None and key.kind is Kind.F:
             done.append(resources.weight.add([Term(tf.reshape(weight, []))], at))
         done += [resources.outfeeds[enqueue].put(copier.values(enqueue.tensors), at) for enqueue in segment.enqueues]

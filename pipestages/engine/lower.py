@@ -20,6 +20,7 @@ from pipestages.engine.device_loop import DeviceLoops
 from pipestages.engine.feeds import Reader
 from pipestages.engine.kernels import Kernels
 from pipestages.engine.loops import after, repeat
+from pipestages.engine.merging import set_products_aside
 from pipestages.engine.placement import Placement, host
 from pipestages.engine.randomness import Seeder, StepCounter
 from pipestages.engine.replicas import Divergence
@@ -52,7 +53,10 @@ class Lowering:
         self._divergence = Divergence(flow)
         self._tables = Tables(spec.schedule, program, placement)
         method = spec.training.reduction_method if spec.training else ReductionMethod.SUM
-        reduction = Reduction(method, counts.micro_batches, placement, self._divergence.pooled)
+        merged = spec.training.merged if spec.training else 1
+        reduction = Reduction(method, counts.micro_batches, placement, self._divergence.pooled, merged)
+        if merged > 1:
+            set_products_aside(flow, program, reduction)
         prefetch = spec.infeed.native.prefetch_depth if spec.infeed else 0
         self._resources = Resources(flow, program, reduction, self._slack(), prefetch)
         self._loops = DeviceLoops(flow, program, self._resources, Kernels(flow, spec))

@@ -8,6 +8,7 @@ from pipestages.engine.couriers import Couriers
 from pipestages.engine.dataflow import Dataflow
 from pipestages.engine.exchange import Exchange
 from pipestages.engine.marks import Enqueue
+from pipestages.engine.merging import Merger
 from pipestages.engine.segments import Key, Program, Share
 from pipestages.engine.state import StageVariable
 from pipestages.engine.storage import Stash, channel
@@ -54,6 +55,9 @@ class Resources:
             for segment in segments.values()
             for share in segment.shares
         }
+        self.mergers = {
+            key: Merger(s, reduction.merged, self.accumulators, placement) for key, s in segments.items() if s.merged
+        }
         self.weight = None
         if trace.loss_weight is not None and reduction.method is not ReductionMethod.SUM:
             pooled = Reduction(reduction.method, self.count, placement, pooled=True)
@@ -88,6 +92,7 @@ class Resources:
         """Drop whatever a failed run left behind."""
         queues = self.feeds + [link.queue for links in self.links.values() for link in links]
         others: List[Any] = [self.couriers, *self.exchanges.values(), *self.latest.values(), *self.outfeeds.values()]
+        others += self.mergers.values()
         return [queue.clear() for queue in queues] + [op for holder in others for op in holder.begin_run()]
 
     def begin_step(self) -> List[tf.Operation]:

@@ -44,6 +44,7 @@ class Segment:
         ops: the traced ops to copy, in order.
         gates: for recomputed ops, the gradient op that they wait for, so that they are redone no sooner than needed.
         shares, enqueues: what it accumulates and outfeeds.
+        merged: products that it takes for several micro-batches at once, and so are not among `ops`.
         extras: further tensors that it must have at hand.
         latest: tensors of which the update reads the last micro-batch's value.
         joins: the cross-replica ops that start the next part, whose inputs this part hands in.
@@ -54,6 +55,7 @@ class Segment:
     gates: Dict[tf.Operation, tf.Operation] = field(default_factory=dict)
     shares: List[Share] = field(default_factory=list)
     enqueues: List[Enqueue] = field(default_factory=list)
+    merged: Dict[tf.Operation, Share] = field(default_factory=dict)
     extras: List[tf.Tensor] = field(default_factory=list)
     latest: List[tf.Tensor] = field(default_factory=list)
     joins: List[tf.Operation] = field(default_factory=list)

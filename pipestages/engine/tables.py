@@ -16,6 +16,7 @@ from typing import Dict, List, Sequence, Tuple, Union
 
 import numpy as np
 
+from pipestages import tfcompat
 from pipestages.engine.placement import Placement
 from pipestages.engine.repetition import compress, expand
 from pipestages.engine.segments import Key, Program
@@ -73,9 +74,7 @@ class Tables:
             arrays: Sequence[tf.Tensor] = self._encode(count)
         else:
             encode = functools.lru_cache(maxsize=16)(self._encode)
-            arrays = tf.py_func(
-                lambda n: encode(int(n)), [count], [tf.bool, tf.int32] * len(self.slots), stateful=False
-            )
+            arrays = tfcompat.pure_call(lambda n: encode(int(n)), [count], [tf.bool, tf.int32] * len(self.slots))
         rows = {}
         for (device, slots), kept, blocks in zip(self.slots.items(), arrays[0::2], arrays[1::2]):
             rows[device] = expand(tf.reshape(kept, [-1, len(slots)]), blocks)

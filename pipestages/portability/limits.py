@@ -68,6 +68,8 @@ def _engine_options(spec: PipelineSpec) -> Iterator[Finding]:
         yield Finding(
             "engine_option", "devices is for the engine. On IPUs, place the stages with device_mapping alone."
         )
+    if spec.training and spec.training.merged > 1:
+        yield Finding("engine_option", "merge_weight_gradients is for the engine. Leave it at 1.")
     if spec.jit is not None:
         yield Finding("engine_option", "jit is for the engine; an IPU compiles everything. Leave it at None.")
     if len(set(spec.recomputation.stages)) > 1:

@@ -71,6 +71,7 @@ COMMON_KEYS = (
     Key("num_train_steps", values.integer(1), role=Role.FREE, aliases=("iterations",)),
     Key("pipeline_schedule", _schedule_name, "Interleaved", Role.FREE),
     Key("enable_recomputation", values.boolean, False, Role.FREE),
+    Key("merge_weight_gradients", values.integer(1, 1024), 1, Role.FREE),
     Key("read_on_workers", values.boolean, role=Role.FREE),
     Key("validation", values.boolean, True, Role.FREE),
     Key("save_path", values.path, role=Role.FREE),

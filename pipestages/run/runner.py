@@ -100,6 +100,7 @@ class Runner:
             "replicas": self.config["replicas"],
             "pipeline_schedule": self.config["pipeline_schedule"],
             "recompute": self.config["enable_recomputation"],
+            "merge_weight_gradients": self.config["merge_weight_gradients"] if mode is Mode.TRAIN else 1,
             "precision": ps.PrecisionPolicy.parse(self.config["precision_policy"]),
             **self.program.options,
             **(model.plan.options if model.plan and mode is Mode.TRAIN else {}),

@@ -1,5 +1,7 @@
 """The lowered loops keep the schedule's order, overlap, stay small, and sit on their devices."""
 
+import functools
+import os
 import threading
 
 import numpy as np
@@ -8,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipestages as ps
+from pipestages import tfcompat
 from pipestages.engine.segments import Key
 from pipestages.engine.tables import pack_rows
 from pipestages.schedule import PipelineSchedule, build_schedule
@@ -178,3 +181,20 @@ def test_each_function_is_called_once_and_pipelines_share_variables_and_the_infe
         session.run(train)
         session.run(predict)
         assert (session.run(outfeed.dequeue())[0].tolist(), len(calls), train.outputs) == ([-6, -8], 2, [])
+
+
+def test_devices_that_outnumber_the_cores_overlap_while_they_wait_in_python():
+    devices = min(os.cpu_count(), 8) + 2
+    meeting = threading.Barrier(devices)
+
+    def stage(number, x):
+        def meet(value):
+            if value == devices - 1 - number:  # the micro-batch that this stage has when the pipeline is full
+                meeting.wait(60)
+            return value
+
+        return tf.reshape(tfcompat.pure_call(meet, [x], x.dtype), [])
+
+    with tf.Graph().as_default():
+        results, _ = run_once([functools.partial(stage, number) for number in range(devices)], devices, counting())
+    assert list(results[0]) == list(range(devices))
