@@ -1,7 +1,5 @@
 """Prints the tables of stash sizes and step times in docs/precision.md."""
 
-import multiprocessing
-import os
 import statistics
 from typing import Any, Dict, List, Mapping, Tuple
 
@@ -54,13 +52,8 @@ def _against_first(times: Mapping[str, List[float]]) -> Dict[str, str]:
 def main() -> None:
     arguments = timing_arguments("precision", __doc__)
     timing = arguments.rounds, arguments.seconds
-    native, fusions = type_rows(*timing), fusion_rows(*timing)
-    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # read once, so it takes a new process
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        held = pool.apply(type_rows, timing)
-    header = ("Config", "Type", "Stash, KiB", "Step time against float32", "The same, held to AVX2")
-    print_table(header, [(*row, other[-1]) for row, other in zip(native, held)])
-    print_table(("bert-tiny in float32", "ms a step", "Against nothing fused"), fusions)
+    print_table(("Config", "Type", "Stash, KiB", "Step time against float32"), type_rows(*timing))
+    print_table(("bert-tiny in float32", "ms a step", "Against nothing fused"), fusion_rows(*timing))
 
 
 if __name__ == "__main__":
