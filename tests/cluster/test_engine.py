@@ -95,7 +95,7 @@ def test_inference_with_a_tensor_for_a_count_and_replicas_that_meet_in_a_stage()
 
 def test_python_runs_on_the_chief(caplog):
     def doubled(x):
-        return tf.cond(x > 2, lambda: tf.reshape(tf.numpy_function(lambda v: 2 * v, [x], tf.float32), []), lambda: x)
+        return tf.cond(x > 2, lambda: tf.reshape(tf.numpy_function(lambda v: v + v, [x], tf.float32), []), lambda: x)
 
     with workers(4):
         infeed = ps.InfeedQueue(tf.data.Dataset.from_generator(lambda: iter(range(6)), tf.float32, []))
