@@ -71,7 +71,10 @@ def place(path: str, module: types.ModuleType, patches: Patches) -> None:
     parent, _, name = path.rpartition(".")
     patches.set_item(sys.modules, path, module)
     if parent:
-        patches.set(importlib.import_module(parent), name, module)
+        # In TensorFlow 1.15 the parent forwards to a module of `tensorflow_core`, which is the one that `tf` holds.
+        named = importlib.import_module(parent)
+        for owner in dict.fromkeys([named, sys.modules.get(named.__name__, named)]):
+            patches.set(owner, name, module)
 
 
 def _lineage(path: str) -> Iterator[str]:
