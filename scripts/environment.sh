@@ -3,6 +3,9 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+# Python compiles only the modules that are used, and once. pip would compile all of TensorFlow, at some length.
+unset PYTHONDONTWRITEBYTECODE
+
 install_into() {
   local folder=$root/$1 python=$2 stamp
   shift 2
@@ -10,6 +13,6 @@ install_into() {
   [ "$stamp" -nt "$root/setup.py" ] && return
   echo "Installing into $folder: $*" >&2
   [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder"
-  (cd "$root" && "$folder/bin/python" -m pip install --quiet "$@" >&2)
+  (cd "$root" && "$folder/bin/python" -m pip install --quiet --no-compile "$@" >&2)
   touch "$stamp"
 }
