@@ -96,7 +96,7 @@ class Copier:
             node.attr[name].CopyFrom(value)
         if self._attributes and self._flow.rates[op] is Rate.CONSTANT:
             node.attr["_XlaCompile"].b = True  # or a cluster would get its shapes and axes as arguments
-        if op.type == "BiasAddGrad" and op.inputs[0].shape.rank not in (2, 3):
+        if op.type == "BiasAddGrad" and (inputs[0].shape.rank not in (2, 3) or len(inputs[0].op.outputs) > 1):
             inputs = [_kept_from_fusion(op, inputs[0])]
         waits = []
         if self._flow.effects(op).draws:

@@ -168,7 +168,8 @@ def test_values_that_are_no_tensors_are_named(stage, options, phrase):
         run_once([stage], 1, **options)
 
 
-def test_a_bias_gets_its_own_gradient_when_a_convolutions_arrives_with_it():
+@pytest.mark.parametrize("shape", [[1, 1, 3, 4], [3, 4]])
+def test_a_bias_gets_its_own_gradient_when_a_convolutions_arrives_with_it(shape):
     """oneDNN fuses a bias's gradient with a filter's that reads the same op, even if it reads another output."""
 
     def first(x, ids, y):
@@ -176,7 +177,7 @@ def test_a_bias_gets_its_own_gradient_when_a_convolutions_arrives_with_it():
 
     def second(x):
         x = tf.nn.conv2d(x[None, None], harness.weight("filter", [1, 1, 4, 4]), [1, 1, 1, 1], "SAME")
-        return tf.reduce_mean(tf.square(tf.nn.bias_add(tf.tanh(x), harness.weight("bias", [4]))))
+        return tf.reduce_mean(tf.square(tf.nn.bias_add(tf.reshape(tf.tanh(x), shape), harness.weight("bias", [4]))))
 
     case = harness.Case(lambda: [first, second], options={"pipeline_schedule": "ZeroBubble"})
     harness.assert_same(harness.run_pipelined(case), harness.run_plain(case))
