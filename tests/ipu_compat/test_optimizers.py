@@ -85,6 +85,15 @@ def test_the_mean_over_replicas_may_be_around_the_accumulation(ipu):
     np.testing.assert_allclose(train(ipu, loop(ipu, optimizer, 2), 4)["weight"], expected("sgd", 2, 2, 4), atol=1e-5)
 
 
+def test_the_mean_over_replicas_takes_a_gradient_of_unknown_shape(ipu):
+    def body(x):
+        pairs = [(tf.reshape(x, [tf.size(tf.unique(x).y)]), tf.get_variable("weight", initializer=START))]
+        return ipu.optimizers.CrossReplicaOptimizer(INNER["sgd"]()).apply_gradients(pairs)
+
+    found = train(ipu, lambda infeed: ipu.loops.repeat(1, body, infeed_queue=infeed), ipus=2, runs=1)
+    np.testing.assert_allclose(found["weight"], START - RATE * DATA[:2].mean(0), atol=1e-6)
+
+
 def test_totals_come_in_the_accumulators_dtype(ipu):
     class Noting(ipu.optimizers.IpuOptimizer):
         def apply_gradients(self, pairs, global_step=None, name=None):
