@@ -141,6 +141,8 @@ def _keywords(spec: IPUPipelineEstimatorSpec, settings: IPURunConfig) -> Dict[st
             accumulate_outfeed=True,
             accumulate_outfeed_dtype=spec.loss_accumulator_dtype,
         )
+    else:
+        keywords.pop("merge_weight_gradients", None)  # one spec serves all modes, and inference would refuse it
     return keywords
 
 

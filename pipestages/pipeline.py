@@ -5,6 +5,7 @@ from typing import Any, Dict, Optional, Sequence, Tuple, Union
 
 from pipestages import spec
 from pipestages.backends import building_on, choose_backend, load_backend
+from pipestages.errors import UserError
 from pipestages.options import OutfeedMode, PipelineStageOptions, RecomputationMode, ReductionMethod
 from pipestages.queues import InfeedQueue, OutfeedQueue
 from pipestages.schedule import PipelineSchedule, Schedule
@@ -143,10 +144,10 @@ def _merging(training: Optional[spec.Training], size: Any, count: Any, serialize
     if size == 1:
         return training
     if not (training and training.optimizer_function) or training.reduction_method is ReductionMethod.RUNNING_MEAN:
-        raise ValueError("merge_weight_gradients needs an optimizer_function, and the reduction SUM or MEAN.")
+        raise UserError("merge_weight_gradients needs an optimizer_function, and the reduction SUM or MEAN.")
     if not isinstance(count, int) or count * serialized % size:
         found = count * serialized if isinstance(count, int) else "a tensor"
-        raise ValueError(f"merge_weight_gradients is {size}, which must divide the count of micro-batches, {found}.")
+        raise UserError(f"merge_weight_gradients is {size}, which must divide the count of micro-batches, {found}.")
     return replace(training, merged=size)
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import pipestages as ps
 from pipestages.engine.registry import built_pipelines
+from pipestages.errors import UserError
 from pipestages.tfcompat import tf
 from tests.engine import models
 from tests.engine.harness import (
@@ -51,6 +52,7 @@ def merged_shapes(case):
     "settings, options",
     [
         ({}, {"pipeline_schedule": "ZeroBubble", "recompute": True}),
+        ({}, {"pipeline_schedule": "Sequential", "recompute": True}),
         ({"replicas": 2, "reduction": "mean", "optimizer": "adam"}, {"device_mapping": [0, 1, 0]}),
     ],
 )
@@ -105,5 +107,5 @@ def test_it_says_when_it_has_no_effect(model, cause, caplog):
     ],
 )
 def test_what_contradicts_it_is_refused(options, message):
-    with tf.Graph().as_default(), pytest.raises(ValueError, match=message):
+    with tf.Graph().as_default(), pytest.raises(UserError, match=message):
         run_once([tf.square], 4, counting(), **options)

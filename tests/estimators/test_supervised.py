@@ -28,6 +28,7 @@ def test_one_stage_list_serves_every_mode(tmp_path, replicas):
         gradient_accumulation_count=2,
         metrics=lambda result, labels: {"third": tf.metrics.mean(labels[2])},
         loss_scale=64,
+        merge_weight_gradients=2,  # which inference must not be given
     )
     estimator = make(tmp_path, replicas=replicas, model=model, config={"save_summary_steps": 1})
     expected, _ = plain_training(2, replicas=replicas)
