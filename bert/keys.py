@@ -5,11 +5,23 @@ from typing import Any
 
 from bert.config import ACTIVATIONS, BertConfig
 from bert.layout import TOKENS
+from pipestages.optim.rates import BERT_SCHEDULES
 from pipestages.run import PLANNER_KEYS, Key, Role
-from pipestages.values import ValueType, boolean, choice, either, integer, list_of, mapping_of, number, path, text
+from pipestages.values import (
+    ValueType,
+    boolean,
+    choice,
+    either,
+    integer,
+    list_of,
+    mapping_of,
+    number,
+    path,
+    positive,
+    text,
+)
 
 PRETRAINING, SQUAD, GLUE = "pretraining", "SQuAD", "GLUE"
-_RATE_SCHEDULES = ("polynomial_decay", "cosine_decay", "natural_exponential", "custom", "constant")
 
 
 def _fraction(value: Any) -> float:
@@ -17,13 +29,6 @@ def _fraction(value: Any) -> float:
     if fraction == 1:
         raise ValueError("expected a number from 0 up to, but not including, 1")
     return fraction
-
-
-def _positive(value: Any) -> float:
-    positive = number(0)(value)
-    if positive == 0:
-        raise ValueError("expected a number above 0")
-    return positive
 
 
 def _precision(value: Any) -> str:
@@ -42,7 +47,7 @@ _MODEL = (
     *_architecture(integer(1), "vocab_size", "hidden_size", "num_attention_heads", "intermediate_size"),
     *_architecture(integer(1, 1000), "num_hidden_layers"),
     *_architecture(integer(1), "max_position_embeddings", "type_vocab_size"),
-    *_architecture(_positive, "initializer_range", "layer_norm_eps"),
+    *_architecture(positive, "initializer_range", "layer_norm_eps"),
     *_architecture(_fraction, "hidden_dropout_prob", "attention_probs_dropout_prob", "glue_dropout_prob"),
     *_architecture(choice(*ACTIVATIONS), "hidden_act", "feed_forward_act"),
     *_architecture(number(-60000, -1), "attention_mask_value"),  # It has to fit in float16.
@@ -75,7 +80,7 @@ _OPTIMISATION = (
     Key("momentum", _fraction, 0.984375),
     Key("beta1", _fraction, 0.9),
     Key("beta2", _fraction, 0.999),
-    Key("epsilon", _positive, 1e-6),
+    Key("epsilon", positive, 1e-6),
     Key("weight_decay_rate", number(0), 0.01),
     Key("use_debiasing", boolean, True),
     Key("adam_first_step", integer(1), 1),
@@ -85,11 +90,11 @@ _OPTIMISATION = (
     Key("use_mpclip", boolean, False),
     Key("use_nvlamb", boolean, False),
     Key("reduction_type", choice("mean", "sum"), "mean"),
-    Key("loss_scaling", either(_positive, choice("dynamic")), 1.0),
-    Key("loss_scaling_by_step", mapping_of(integer(0), _positive)),
-    Key("epochs", _positive, role=Role.FREE),
+    Key("loss_scaling", either(positive, choice("dynamic")), 1.0),
+    Key("loss_scaling_by_step", mapping_of(integer(0), positive)),
+    Key("epochs", positive, role=Role.FREE),
     Key("base_learning_rate", number(0), 2e-5),
-    Key("lr_schedule", choice(*_RATE_SCHEDULES), _RATE_SCHEDULES[0]),
+    Key("lr_schedule", choice(*BERT_SCHEDULES), BERT_SCHEDULES[0]),
     Key("warmup", number(0), 0.1),
     Key("lr_power", either(number(0), list_of(number(0))), 1.0),
     Key("lr_schedule_by_step", mapping_of(integer(0), number(0))),

@@ -1,11 +1,12 @@
 """A session that is set up for the pipelines in its graph."""
 
-import os
 from typing import Any, Optional, Sequence
 
 from pipestages import cluster
 from pipestages.backends import prepare_devices
+from pipestages.cluster.server import cores
 from pipestages.engine.registry import BuiltPipeline, built_pipelines
+from pipestages.engine.residence import PYTHON_OPS
 from pipestages.schedule import PipelineSchedule
 from pipestages.tfcompat import tf
 
@@ -64,11 +65,11 @@ def session_config(graph: tf.Graph, base: Optional[tf.ConfigProto] = None, remot
 
 def _tune_for_cpu(config: tf.ConfigProto, pipelines: Sequence[BuiltPipeline]) -> None:
     # With a core or less for each device, splitting a kernel over threads only adds hand-overs.
-    cores, busy = _cores(), max(map(_busy_devices, pipelines))
-    config.intra_op_parallelism_threads = config.intra_op_parallelism_threads or (cores if cores > busy else 1)
+    free, busy = cores(), max(map(_busy_devices, pipelines))
+    config.intra_op_parallelism_threads = config.intra_op_parallelism_threads or (free if free > busy else 1)
     # Python may wait while it holds a thread, and then even devices that outnumber the cores need one each.
-    calls_python = any("PyFunc" in op.type for built in pipelines for op in built.flow.ops)
-    threads = busy + 1 if calls_python else max(min(cores, busy), 2)
+    calls_python = any(op.type in PYTHON_OPS for built in pipelines for op in built.flow.ops)
+    threads = busy + 1 if calls_python else max(min(free, busy), 2)
     config.inter_op_parallelism_threads = config.inter_op_parallelism_threads or threads
     config.use_per_session_threads = not config.session_inter_op_thread_pool
     rewrites = config.graph_options.rewrite_options
@@ -82,7 +83,3 @@ def _tune_for_cpu(config: tf.ConfigProto, pipelines: Sequence[BuiltPipeline]) ->
 def _busy_devices(built: BuiltPipeline) -> int:
     takes_turns = built.spec.training and built.spec.schedule is PipelineSchedule.Sequential
     return built.placement.copies if takes_turns else built.placement.loops
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

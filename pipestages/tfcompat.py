@@ -131,9 +131,8 @@ def set_device(op: tf.Operation, device: str) -> None:
 
 def dataset_options(dataset: Any) -> Any:
     with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore"
-        )  # in a graph, TensorFlow 2 warns that a deserialized dataset would have lost them
+        # In a graph, TensorFlow 2 warns that a deserialized dataset would have lost them.
+        warnings.simplefilter("ignore")
         return dataset.options()
 
 

@@ -50,6 +50,14 @@ def number(minimum: Optional[float] = None, maximum: Optional[float] = None) -> 
     return convert
 
 
+def positive(value: Any) -> float:
+    """A finite number above 0."""
+    result = number(0)(value)
+    if result == 0:
+        raise ValueError("expected a number above 0")
+    return result
+
+
 def integer(minimum: Optional[int] = None, maximum: Optional[int] = None) -> ValueType:
     """A whole number within the bounds, which are inclusive. `32.0` and `1e3` are whole."""
 

@@ -43,7 +43,7 @@ class Accumulator:
     def __init__(self, like: Any, stage: int, reduction: Reduction) -> None:
         self._reduction, self._dtype = reduction, like.dtype
         self._shape = ([reduction.lanes] if reduction.lanes > 1 else []) + like.shape.as_list()
-        devices = [reduction.placement.name(stage, copy) for copy in range(reduction.placement.copies)]
+        devices = reduction.placement.of_stage(stage)
         self._sums = [Scratch("accumulator", like.dtype, self._shape, device) for device in devices]
         # Dividing the total once saves a pass per micro-batch, but a 16-bit sum could overflow before that.
         self._divides_terms = reduction.method is ReductionMethod.MEAN and like.dtype.size < 4

@@ -23,7 +23,7 @@ class Collector:
     ) -> None:
         self.packing = Packing(like)
         self._count, self._placement, self._last_only = count, placement, last_only
-        self._piles = [Pile(self.packing.specs(), placement.name(stage, copy)) for copy in range(placement.copies)]
+        self._piles = [Pile(self.packing.specs(), device) for device in placement.of_stage(stage)]
 
     def begin_run(self) -> List[tf.Operation]:
         return [pile.clear() for pile in self._piles]
@@ -85,8 +85,7 @@ class LastValues:
     def __init__(self, like: Sequence[tf.Tensor], count: Any, stage: int, placement: Placement) -> None:
         self._count = count
         self._stack = Collector(like, count, stage, placement, last_only=True) if placement.fold > 1 else None
-        devices = [placement.name(stage, copy) for copy in range(placement.copies)]
-        self._channels = [] if self._stack else [Channel(like, device) for device in devices]
+        self._channels = [] if self._stack else [Channel(like, device) for device in placement.of_stage(stage)]
 
     def begin_run(self) -> List[tf.Operation]:
         return self._stack.begin_run() if self._stack else [channel.clear() for channel in self._channels]

@@ -10,7 +10,7 @@ from pipestages.engine.copier import Copier
 from pipestages.engine.dataflow import Dataflow
 from pipestages.engine.gradients import Term
 from pipestages.engine.kernels import Kernels
-from pipestages.engine.placement import worker_of
+from pipestages.engine.placement import on_any_worker, worker_of
 from pipestages.engine.position import Position
 from pipestages.engine.recorder import Phase
 from pipestages.engine.resources import Resources
@@ -113,8 +113,7 @@ class DeviceLoops:
             return ""
         if worker_of(op.device) != worker_of(traced_on):
             return op.device
-        # Each copy has such a device on its own worker.
-        return tf.DeviceSpec.from_string(op.device).replace(job=None, replica=None, task=None).to_string()
+        return on_any_worker(op.device)  # each copy has such a device on its own worker
 
     def _send(self, segment: Segment, at: Position, copier: Copier) -> List[tf.Operation]:
         return [

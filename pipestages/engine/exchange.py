@@ -20,7 +20,7 @@ class Exchange:
     def __init__(self, ops: Sequence[tf.Operation], stage: int, placement: Placement, couriers: Couriers) -> None:
         self.ops, self._placement = ops, placement
         like = [op.inputs[0] for op in ops]
-        devices = [placement.name(stage, copy) for copy in range(placement.copies)]
+        devices = placement.of_stage(stage)
         self._inboxes = [[Pile(like, device) for _ in devices] for device in devices]
         self._entrances = [
             [couriers.entrance(like, source, target, inbox[copy]) for target, inbox in zip(devices, self._inboxes)]

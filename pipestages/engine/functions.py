@@ -4,6 +4,7 @@ from typing import Callable, Sequence
 
 from pipestages import tfcompat
 from pipestages.engine.effects import called_functions
+from pipestages.engine.placement import on_any_worker
 from pipestages.engine.storage import unique_name
 from pipestages.tfcompat import FunctionDef, NodeDef, tf
 
@@ -43,8 +44,7 @@ def follow_caller(stage_devices: Sequence[str]) -> Edit:
 
     def edit(definition: FunctionDef) -> None:
         for node in definition.node_def:
-            on_any_worker = tf.DeviceSpec.from_string(node.device).replace(job=None, replica=None, task=None)
-            node.device = "" if node.device in stage_devices else on_any_worker.to_string()
+            node.device = "" if node.device in stage_devices else on_any_worker(node.device)
 
     return edit
 

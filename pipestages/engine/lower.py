@@ -1,4 +1,4 @@
-"""Step 4: lower the program to loops.
+"""Lowers the program to loops.
 
     lock, and clear what a failed run left
     for each step:
@@ -61,8 +61,7 @@ class Lowering:
         self._resources = Resources(flow, program, reduction, self._slack(), prefetch)
         self._loops = DeviceLoops(flow, program, self._resources, Kernels(flow, spec))
         self.step_counter, self.lock = StepCounter(host()), Lock(host())
-        first_stages = [placement.name(0, copy) for copy in range(placement.copies)]
-        self._readers = spec.infeed.native.readers(first_stages) if self._resources.feeds else []
+        self._readers = spec.infeed.native.readers(placement.of_stage(0)) if self._resources.feeds else []
 
     def _slack(self) -> Optional[int]:
         """In the built-in schedules a stage is at most one micro-batch per stage ahead of a later one."""

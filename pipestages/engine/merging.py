@@ -36,7 +36,10 @@ def set_products_aside(flow: Dataflow, program: Program, reduction: Reduction) -
                     segment.merged[op] = share
         segment.ops = [op for op in segment.ops if op not in segment.merged]
     if not any(segment.merged for segment in program.segments.values()):
-        report_once("merge_weight_gradients has no effect here: no weight is large beside its micro-batch.")
+        report_once(
+            "merge_weight_gradients has no effect here: no weight is large beside its micro-batch, with a gradient "
+            "that is a float32 or float64 product of fixed shape."
+        )
 
 
 def _gains(op: tf.Operation) -> bool:
@@ -62,8 +65,7 @@ class Merger:
     ) -> None:
         self._size, self._sums = size, {op: accumulators[share] for op, share in segment.merged.items()}
         self._operands = list(dict.fromkeys(tensor for op in segment.merged for tensor in _operands(op)))
-        devices = [placement.name(segment.key.stage, copy) for copy in range(placement.copies)]
-        self._stashes = [Stash(self._operands, device) for device in devices]
+        self._stashes = [Stash(self._operands, device) for device in placement.of_stage(segment.key.stage)]
 
     def begin_run(self) -> List[tf.Operation]:
         return [stash.clear() for stash in self._stashes]

@@ -1,4 +1,4 @@
-"""Step 2: cut the traced micro-batch into segments, and find what passes between them."""
+"""Cuts the traced micro-batch into segments, and finds what passes between them."""
 
 from typing import Dict, List, Optional, Tuple
 

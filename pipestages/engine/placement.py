@@ -53,6 +53,10 @@ class Placement:
         wanted = self.copies * width
         return self.names[(copy * width + self.stage_devices[stage]) * min(len(self.names), wanted) // wanted]
 
+    def of_stage(self, stage: int) -> List[str]:
+        """The stage's device in each copy."""
+        return [self.name(stage, copy) for copy in range(self.copies)]
+
 
 def host() -> str:
     """The CPU of the process that runs the user's program."""
@@ -70,6 +74,11 @@ def worker_of(device: str) -> str:
     """The cluster's task that has `device`, or "" for this process."""
     spec = tf.DeviceSpec.from_string(device)
     return "" if spec.job in (None, "localhost") else f"/job:{spec.job}/task:{spec.task or 0}"
+
+
+def on_any_worker(device: str) -> str:
+    """`device` without its job and task, so that the enclosing scope chooses those."""
+    return tf.DeviceSpec.from_string(device).replace(job=None, replica=None, task=None).to_string()
 
 
 def place(spec: PipelineSpec) -> Placement:

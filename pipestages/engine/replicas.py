@@ -4,6 +4,7 @@ from typing import Iterable, Set
 
 from pipestages.engine import marks
 from pipestages.engine.dataflow import Dataflow, Rate
+from pipestages.engine.homes import joins_replicas
 from pipestages.tfcompat import tf
 
 _AFFINE_IN_ALL_INPUTS = ("Identity", "Add", "AddV2", "AddN", "Sub", "Neg", "Reshape", "StopGradient")
@@ -84,8 +85,7 @@ def _check_joins(flow: Dataflow) -> None:
                 "tf.function, where replicas cannot meet. Move it out; for CrossReplicaOptimizer, make it the "
                 "outermost wrapper."
             )
-        is_join = marks.mark_of(op).meaning in marks.ACROSS_REPLICAS and flow.rates[op] is Rate.MICRO_BATCH
-        if is_join and not op.inputs[0].shape.is_fully_defined():
+        if joins_replicas(flow, op) and not op.inputs[0].shape.is_fully_defined():
             raise ValueError(
                 f"In {flow.place_of(op)}: a cross-replica op needs a fixed shape, but {op.inputs[0].name} has "
                 f"{op.inputs[0].shape}. Set it with tf.ensure_shape."

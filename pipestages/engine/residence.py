@@ -72,8 +72,8 @@ def _first_users(origins: Mapping[tf.Operation, Origin], inputs: Sequence[tf.Ten
 
 def _homes(placement: Placement, stage: int) -> List[str]:
     homes = []
-    for copy in range(placement.copies):
-        with tf.device(placement.name(stage, copy)):
+    for device in placement.of_stage(stage):
+        with tf.device(device):
             homes.append(tfcompat.current_device())
     return homes
 

@@ -18,7 +18,7 @@ class StageVariable:
     def __init__(self, handle: tf.Tensor, stage: int, placement: Placement) -> None:
         self.handle, self._placement = handle, placement
         self._dtype, shape = handle.op.get_attr("dtype"), tf.TensorShape(handle.op.get_attr("shape"))
-        devices = [placement.name(stage, copy) for copy in range(placement.copies)]
+        devices = placement.of_stage(stage)
         self.stand_ins = [Scratch("stand_in", self._dtype, shape, device) for device in devices]
         folded = tf.TensorShape([placement.fold]).concatenate(shape)
         self._lanes = [Scratch("lanes", self._dtype, folded, device) for device in devices if placement.fold > 1]

@@ -1,4 +1,4 @@
-"""Step 3: turn the schedule into the tables that drive each device's loop.
+"""Turns the schedule into the tables that drive each device's loop.
 
 A device has one slot for each of its segments, in the order in which a micro-batch meets them. An iteration of its loop
 walks the slots once and runs those that its row switches on, so any order of actions is a sequence of rows:

@@ -1,4 +1,4 @@
-"""Step 1: call the user's functions once, for one micro-batch and one update.
+"""Calls the user's functions once, for one micro-batch and one update.
 
 The ops that they make stay in the graph but never run. They are the pattern that the lowering copies from, which is why
 anything that works in a plain graph (collections, Keras layers, outer tensors) works in a stage.

@@ -12,6 +12,9 @@ from pipestages.optim import settings
 
 Schedule = Callable[[int], float]
 
+# The values of `lr_schedule`. The first is the default.
+BERT_SCHEDULES = ("polynomial_decay", "cosine_decay", "natural_exponential", "custom", "constant")
+RESNET_SCHEDULES = ("stepped", "cosine", "polynomial_decay_lr", "exponential", "constant")
 _BERT_FLOOR = 1e-7
 
 
@@ -52,7 +55,7 @@ def warm_up(schedule: Schedule, steps: float, power: float = 1.0) -> Schedule:
 
 def bert_schedule(opts: Mapping[str, Any], total_steps: int) -> Schedule:
     """The schedule of a Graphcore BERT config."""
-    name = _name(opts, ("polynomial_decay", "cosine_decay", "natural_exponential", "custom", "constant"))
+    name = _name(opts, BERT_SCHEDULES)
     if name == "custom":
         return by_step(_setting(opts, "lr_schedule_by_step", lambda _, table: table))
     peak = _setting(opts, "base_learning_rate", settings.non_negative)
@@ -76,7 +79,7 @@ def bert_schedule(opts: Mapping[str, Any], total_steps: int) -> Schedule:
 
 def resnet_schedule(opts: Mapping[str, Any], peak: float, total_steps: int, warmup_steps: float) -> Schedule:
     """The schedule of a Graphcore CNN config. The three arguments depend on the data set, so the caller finds them."""
-    name = _name(opts, ("stepped", "cosine", "polynomial_decay_lr", "exponential", "constant"))
+    name = _name(opts, RESNET_SCHEDULES)
     if name == "stepped":
         boundaries = [part * total_steps for part in _setting(opts, "learning_rate_schedule", _parts_of_run)]
         decay = stepped(peak, boundaries, _setting(opts, "learning_rate_decay", settings.positive, default=0.1))

@@ -8,12 +8,12 @@ from typing import Any, Dict, Mapping, Optional
 from pipestages.errors import UserError
 from pipestages.run import folder
 from pipestages.run.checkpoints import Checkpoint
-from pipestages.run.history import writing
 from pipestages.run.job import Job
 from pipestages.run.model import Arrays, Mode, Model
 from pipestages.run.plain import call_stages
 from pipestages.run.resume import checkpoint_to_use
 from pipestages.run.runner import fresh_graph, name_outputs
+from pipestages.run.saving import writing
 from pipestages.run.weights import initialise, read_variables, variables_by_name
 from pipestages.tfcompat import nest, tf
 

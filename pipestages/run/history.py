@@ -1,34 +1,22 @@
 """The course of training: history.jsonl, TensorBoard scalars and the loss curve."""
 
-import contextlib
 import json
 import logging
 import os
 import time
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Mapping
+from typing import Any, Dict, List, Mapping
 
 from pipestages.files import atomic_write
 from pipestages.notices import report_once
 from pipestages.run.folder import strict_json
+from pipestages.run.saving import writing
 from pipestages.tfcompat import tf
 
 HISTORY = "history.jsonl"
 LOSS_CURVE = "loss.png"
 
 _logger = logging.getLogger(__name__)
-
-
-@contextlib.contextmanager
-def writing() -> Iterator[None]:
-    """Lets TensorFlow's failure to write a file be an OSError, as Python's is."""
-    try:
-        yield
-    except tf.errors.OpError as error:
-        # The message is "FILE; REASON", amid lines about the graph.
-        raise OSError(
-            next((line.rpartition("; ")[2] for line in error.message.splitlines() if "; " in line), error.message)
-        ) from None
 
 
 def read_history(folder: Path) -> List[Dict[str, Any]]:

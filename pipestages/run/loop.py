@@ -15,13 +15,13 @@ from pipestages.run.checkpoints import Checkpoint, Checkpoints
 from pipestages.run.console import shorten
 from pipestages.run.failures import RunFailed, Stopped
 from pipestages.run.folder import strict_json
-from pipestages.run.history import History, Scalars, steps_per_scalars, writing
+from pipestages.run.history import History, Scalars, steps_per_scalars
 from pipestages.run.job import Job
 from pipestages.run.model import Mode
 from pipestages.run.plan import describe
 from pipestages.run.progress import Progress, Stopwatch
 from pipestages.run.runner import Runner
-from pipestages.run.saving import Writer, batches
+from pipestages.run.saving import Writer, batches, writing
 from pipestages.run.signals import deferred_signals
 from pipestages.run.weights import initialise, non_finite, variables_by_name
 from pipestages.tfcompat import tf

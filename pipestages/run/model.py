@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, ClassVar, Dict, Mapping, Option
 import numpy as np
 
 from pipestages.errors import UserError
+from pipestages.files import atomic_write
 from pipestages.notices import report_once
 from pipestages.run.config import Config
 from pipestages.run.keys import Key, is_auto
@@ -40,7 +41,8 @@ class Program:
         device_mapping: as for `pipeline()`.
         layers: the names of each stage's layers, for the allocation table.
         options: further keywords of `pipeline()`. They override those that come from the config:
-            `gradient_accumulation_count`, `replicas`, `pipeline_schedule`, `recompute` and `precision`.
+            `gradient_accumulation_count`, `replicas`, `pipeline_schedule`, `recompute`, `merge_weight_gradients`
+            and `precision`.
     """
 
     stages: Sequence[Callable[..., Any]]
@@ -141,8 +143,6 @@ class Model(abc.ABC):
 
     def write_predictions(self, outputs: Arrays, folder: Path) -> Path:
         """Writes the prediction outputs, which have one row per example, in order. Returns the main file."""
-        from pipestages.files import atomic_write
-
         target = folder / "predictions.npz"
         with atomic_write(target, "wb") as file:
             np.savez(file, **outputs)  # type: ignore[arg-type]

@@ -3,7 +3,8 @@
 Only the chief touches files, so workers need no shared file system. It never holds the whole model for that.
 """
 
-from typing import Any, Dict, List
+import contextlib
+from typing import Any, Dict, Iterator, List
 
 from pipestages.cluster import host_device
 from pipestages.tfcompat import tf
@@ -23,6 +24,18 @@ def batches(variables: Dict[str, Any]) -> List[Dict[str, Any]]:
         parts[-1][name] = variable
         room -= size
     return parts
+
+
+@contextlib.contextmanager
+def writing() -> Iterator[None]:
+    """Lets TensorFlow's failure to write a file be an OSError, as Python's is."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        # The message is "FILE; REASON", amid lines about the graph.
+        raise OSError(
+            next((line.rpartition("; ")[2] for line in error.message.splitlines() if "; " in line), error.message)
+        ) from None
 
 
 class Writer:
