@@ -11,6 +11,8 @@ from pipestages.errors import UserError
 from pipestages.files import atomic_write, read_text
 
 ROOT = Path(__file__).resolve().parents[1]
+# As in docs/architecture.md: none imports one that comes before it.
+LAYERS = ("run", "compose", "graphcore", "portability", "optim", "engine", "cluster", "schedule")
 
 
 def test_every_public_name_loads_and_none_is_a_module():
@@ -23,19 +25,20 @@ def test_every_public_name_loads_and_none_is_a_module():
 @pytest.mark.parametrize(
     "package, forbidden",
     [
-        ("pipestages", ("estimators", "bert", "resnet", "benchmarks", "tests")),
-        ("pipestages/engine", ("pipestages.compose", "pipestages.optim", "pipestages.run", "pipestages.graphcore")),
-        ("pipestages/schedule", ("tensorflow", "pipestages.tfcompat", "pipestages.engine")),
-        ("estimators", ("bert", "resnet")),
-        ("bert", ("resnet", "estimators")),
-        ("resnet", ("bert", "estimators")),
+        ("pipestages", ("ipu_compat", "estimators", "bert", "resnet", "examples", "benchmarks", "tests")),
+        *((f"pipestages/{LAYERS[n]}", tuple(f"pipestages.{one}" for one in LAYERS[:n])) for n in range(1, len(LAYERS))),
+        ("pipestages/schedule", ("tensorflow", "pipestages.tfcompat")),
+        ("ipu_compat", ("bert", "resnet")),
+        ("estimators", ("ipu_compat", "bert", "resnet")),
+        ("bert", ("ipu_compat", "resnet", "estimators")),
+        ("resnet", ("ipu_compat", "bert", "estimators")),
     ],
 )
 def test_imports_point_one_way(package, forbidden):
     for path in (ROOT / package).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+            names += [f"{node.module}.{alias.name}" for alias in node.names] if isinstance(node, ast.ImportFrom) else []
             assert not [name for name in names if name.startswith(forbidden)], path
 
 
