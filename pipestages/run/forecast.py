@@ -123,6 +123,8 @@ def _caveats(job: Job, profile: Profile, chosen: Plan) -> List[str]:
 
 def _simulated(prediction: Prediction, chosen: Plan, count: int, update: float) -> Step:
     costs = [Costs(one.forward, one.backward - one.weight_gradient, one.weight_gradient) for one in prediction.stages]
+    first = prediction.stages[0]  # No stage waits for it, so all of its backward pass is the weight gradient.
+    costs[0] = Costs(first.forward, 0.0, first.backward)
     simulation = simulate(build_schedule(chosen.schedule, chosen.devices, count), costs)
     return Step(simulation.spans, simulation.step_time + update)
 

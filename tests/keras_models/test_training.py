@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipestages.compose.keras import PipelinedModel
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import IS_TF1, tf
 from tests.keras_models.helpers import (
     EAGERLY,
     assert_close,
@@ -38,7 +38,10 @@ def test_a_functional_model_with_shared_and_nested_layers_and_a_short_last_step(
     expected = plain.fit(x, y, batch_size=12, epochs=2, shuffle=False, verbose=0)
     found = wrapper.fit(x, y, batch_size=4, epochs=2, shuffle=False, verbose=0)
     assert_same_weights(model, plain)
-    assert_same_history(found, expected)
+    assert set(found.history) == set(expected.history)
+    # In each output's own loss, 1.15's Keras counts a short batch as much as a full one.
+    for name in [name for name in expected.history if not (IS_TF1 and name.endswith("_loss"))]:
+        assert_close(found.history[name], expected.history[name], name)
     for output, reference in zip(wrapper.predict(x, batch_size=4), plain.predict(x, verbose=0)):
         assert_close(output, reference)
 
