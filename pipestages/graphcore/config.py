@@ -108,7 +108,7 @@ def summarise(options: Any) -> Summary:
         return Summary(tuple(counts), _read(options, "allow_recompute"), bool(_read(options, "io_tiles.num_io_tiles")))
     if not hasattr(options, "device_config") and sdk.find("create_ipu_config") is None:
         raise TypeError(f"The IPUs' options must be an IPUConfig, not {type(options).__name__}.")
-    # The names of this protocol buffer's fields are from memory, so none of them has to exist.
+    # No release has confirmed the names of these fields, so none of them has to exist.
     devices = _read(options, "device_config")
     return Summary(
         None if devices is None else tuple(_read(device, "auto_count") or None for device in devices),
@@ -138,7 +138,7 @@ def _make_older_options(selection: Any, recompute: bool, settings: Dict[str, Any
     flags = {**dict.fromkeys(("inv", "div0", "oflo"), bool(exceptions)), "esr": bool(rounding), "nanoo": False}
     setter = sdk.find("set_floating_point_behaviour_options")
     try:
-        inspect.signature(setter).bind(options, **flags)  # their names are from memory
+        inspect.signature(setter).bind(options, **flags)  # no release has confirmed their names
     except TypeError:
         if rounding or exceptions:
             raise sdk.refusal(f"the key {'stochastic_rounding' if rounding else 'fp_exceptions'}", "2.1") from None
