@@ -1,11 +1,12 @@
 """`python -m benchmarks`: prints the tables of docs/performance.md."""
 
 import argparse
+import importlib
 from typing import Dict, Iterable, List
 
-from benchmarks import efficiency, projection, scaling, speed, waiting
+from benchmarks import efficiency, scaling, speed
 from benchmarks.contenders import DEFAULT_LOOP, ENGINE, PEER, TUNED_LOOP
-from benchmarks.steps import print_table
+from benchmarks.reporting import print_table
 from benchmarks.workloads import WORKLOADS
 
 OTHERS = {"peer": PEER, "default": DEFAULT_LOOP, "tuned": TUNED_LOOP}
@@ -46,8 +47,9 @@ def main() -> None:
         print_table(efficiency.HEADER, (efficiency.row(one, arguments.rounds, arguments.seconds) for one in even))
     if "scaling" in arguments.tables:
         print_table(scaling.HEADER, scaling.rows(rounds=3))
-    for name, table in (("waiting", waiting), ("projection", projection)):
+    for name in ("waiting", "projection"):
         if name in arguments.tables:
+            table = importlib.import_module("benchmarks." + name)  # last, since one of them loads TensorFlow here
             print_table(table.HEADER, table.rows())
 
 

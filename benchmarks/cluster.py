@@ -2,16 +2,16 @@
 
 import argparse
 import contextlib
-import itertools
 import tempfile
 from pathlib import Path
-from typing import Any, Iterable, Iterator, List, Sequence
+from typing import Any, Iterator, List
 
 import numpy as np
 
 from benchmarks import contenders, speed
 from benchmarks.cluster_workers import Workers
 from benchmarks.contenders import ENGINE, PEER
+from benchmarks.reporting import print_table
 from benchmarks.workloads import DEVICES, WORKLOADS, Workload
 
 CLUSTER = "two workers"
@@ -31,7 +31,7 @@ def print_speed(arguments: argparse.Namespace) -> None:
     others = {ENGINE: "one process"} if arguments.skip_peer else {ENGINE: "one process", PEER: PEER}
     names = [CLUSTER, *others]
     header = ["workload", "samples/s on two workers", *(f"against {title}" for title in others.values())]
-    _print_table(header, (row(WORKLOADS[name]) for name in arguments.workloads))
+    print_table(header, (row(WORKLOADS[name]) for name in arguments.workloads))
 
 
 def print_traffic(arguments: argparse.Namespace) -> None:
@@ -43,7 +43,7 @@ def print_traffic(arguments: argparse.Namespace) -> None:
         return [workload.name, f"{moved:,.0f}", f"{least:,}", f"{moved / least:.3f}"]
 
     header = ["workload", "bytes per micro-batch", "minimum", "ratio"]
-    _print_table(header, (row(WORKLOADS[name]) for name in arguments.workloads))
+    print_table(header, (row(WORKLOADS[name]) for name in arguments.workloads))
 
 
 def print_memory(arguments: argparse.Namespace) -> None:
@@ -55,19 +55,13 @@ def print_memory(arguments: argparse.Namespace) -> None:
             np.testing.assert_allclose(losses[-1], losses[0], rtol=1e-3, err_msg=f"{count} workers train otherwise")
             return [str(count), "; ".join(f"{peak / 1e6:,.0f}" for peak in workers.peak_bytes())]
 
-    _print_table(["workers", "peak memory of each, the chief first (MB)"], map(row, arguments.workers))
+    print_table(["workers", "peak memory of each, the chief first (MB)"], map(row, arguments.workers))
 
 
 @contextlib.contextmanager
 def _workers(target: str, workload: Workload, count: int) -> Iterator[Workers]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         yield stack.enter_context(contextlib.closing(Workers("workers", target, workload, count, Path(folder))))
-
-
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for cells in itertools.chain([header, ["---"] * len(header)], rows):
-        print("| " + " | ".join(cells) + " |", flush=True)
-    print()
 
 
 def main() -> None:

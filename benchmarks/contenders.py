@@ -50,7 +50,6 @@ class Contender:
         for line in self.log.read_text().splitlines():
             if line.startswith(CHOSE):
                 print(f"({self.name} {line})", file=sys.stderr)
-                break
         for process in self._processes:
             process.kill()
             process.wait()

@@ -78,5 +78,6 @@ def prepare(workload: Workload, rank: int, meeting_file: str) -> Callable[[], fl
     seconds = torch.tensor([times[name] for name in names])
     distributed.all_reduce(seconds)
     best = names[int(seconds.argmin())]
-    print(f"{times}\n{trials.CHOSE}{best}")
+    if rank == 0:
+        print(trials.CHOSE + best)
     return _prepare(workload, rank, best)

@@ -96,7 +96,6 @@ def prepare_tuned(workload: Workload) -> Callable[[], float]:
     def fastest(choices: Sequence[Settings]) -> Settings:
         steps.update({settings: _prepare(workload, settings) for settings in choices if settings not in steps})
         times = trials.step_times({settings: steps[settings] for settings in choices})
-        print(times)
         return min(choices, key=times.__getitem__)
 
     cores = os.cpu_count() or 1

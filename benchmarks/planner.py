@@ -11,7 +11,7 @@ from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Sequence, Tu
 import numpy as np
 
 import pipestages as ps
-from benchmarks.steps import print_table
+from benchmarks.reporting import print_table
 from pipestages import compose
 from pipestages.run import Mode
 from pipestages.run.auto import TRIAL_RATE, settle

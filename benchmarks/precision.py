@@ -3,7 +3,9 @@
 import statistics
 from typing import Any, Dict, List, Mapping, Tuple
 
-from benchmarks.steps import Training, interleaved, print_table, ratio, timing_arguments
+from benchmarks.reporting import print_table, ratio
+from benchmarks.steps import Training, timing_arguments
+from benchmarks.trials import interleaved
 from pipestages.engine.registry import built_pipelines
 from pipestages.schedule import Kind
 

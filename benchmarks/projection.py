@@ -2,7 +2,7 @@
 
 from typing import Iterable, List
 
-from benchmarks.waiting import layout
+from benchmarks.workloads import device_mapping
 from pipestages.schedule import Costs, PipelineSchedule, build_schedule, simulate
 
 WIDTH, TOKENS, COUNT = 1024, 512, 128
@@ -15,7 +15,7 @@ def speed_up(schedule: PipelineSchedule, devices: int) -> float:
     """Over one device, with the encoder's work cut evenly. Attention's own products have no W."""
     weights, attention = 12 * WIDTH**2, 2 * TOKENS * WIDTH
     costs = Costs(weights + attention, weights + 2 * attention, weights)
-    step = simulate(build_schedule(schedule, layout(schedule, devices), COUNT), costs)
+    step = simulate(build_schedule(schedule, device_mapping(schedule.name, devices), COUNT), costs)
     return devices * (1 - step.bubble / step.step_time)
 
 

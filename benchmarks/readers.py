@@ -11,7 +11,9 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from benchmarks.steps import Training, interleaved, print_table, ratio, timing_arguments
+from benchmarks.reporting import print_table, ratio
+from benchmarks.steps import Training, timing_arguments
+from benchmarks.trials import interleaved
 from pipestages.run.job import load_job
 from pipestages.tfcompat import tf
 

@@ -9,7 +9,7 @@ from typing import Any, Callable, Dict, List, Sequence
 import numpy as np
 
 from benchmarks.contenders import start
-from benchmarks.steps import ratio
+from benchmarks.reporting import ratio
 from benchmarks.workloads import Workload
 
 _WARM_UP_STEPS = 3

@@ -1,10 +1,7 @@
 """Training steps of the bundled configs, timed against each other in one process."""
 
 import argparse
-import itertools
-import statistics
-import time
-from typing import Any, Callable, Dict, Iterable, List, Mapping, Sequence
+from typing import Any, Mapping
 
 import pipestages as ps
 from pipestages.run import Mode
@@ -34,29 +31,3 @@ def timing_arguments(name: str, description: str) -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5, help="each gives every contender a turn")
     parser.add_argument("--seconds", type=float, default=0.2, help="the least length of a turn")
     return parser.parse_args()
-
-
-def interleaved(calls: Mapping[str, Callable[[], Any]], rounds: int, seconds: float) -> Dict[str, List[float]]:
-    """The seconds that each call takes, in each round."""
-    times: Dict[str, List[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            start, count = time.perf_counter(), 0
-            while not count or time.perf_counter() - start < seconds:
-                call()
-                count += 1
-            times[name].append((time.perf_counter() - start) / count)
-    return times
-
-
-def ratio(above: Sequence[float], below: Sequence[float]) -> str:
-    """The median and the range of the rounds' own ratios."""
-    ratios = [one / other for one, other in zip(above, below)]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """In Markdown, each row as soon as it is known."""
-    for cells in itertools.chain([header, ["---"] * len(header)], rows):
-        print("| " + " | ".join(cells) + " |", flush=True)
-    print()

@@ -1,20 +1,26 @@
-"""Lets a contender find its own best settings before it is timed."""
+"""Times calls against each other within one process."""
 
 import statistics
 import time
 from typing import Any, Callable, Dict, List, Mapping, TypeVar
 
-Choice = TypeVar("Choice")
-CHOSE = "chose: "  # begins the line of a contender's log that says what it settled on
+Name = TypeVar("Name")
+CHOSE = "chose: "  # begins the line of a contender's log that says what settings it found fastest
 
 
-def step_times(steps: Mapping[Choice, Callable[[], Any]], rounds: int = 3, repeats: int = 1) -> Dict[Choice, float]:
-    """The median seconds for `repeats` calls of each, over interleaved rounds that follow one to warm up."""
-    times: Dict[Choice, List[float]] = {choice: [] for choice in steps}
-    for _ in range(rounds + 1):
-        for choice, step in steps.items():
-            start = time.perf_counter()
-            for _ in range(repeats):
-                step()
-            times[choice].append(time.perf_counter() - start)
-    return {choice: statistics.median(seconds[1:]) for choice, seconds in times.items()}
+def interleaved(calls: Mapping[Name, Callable[[], Any]], rounds: int, seconds: float) -> Dict[Name, List[float]]:
+    """The seconds that each call takes, in each round."""
+    times: Dict[Name, List[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            start, count = time.perf_counter(), 0
+            while not count or time.perf_counter() - start < seconds:
+                call()
+                count += 1
+            times[name].append((time.perf_counter() - start) / count)
+    return times
+
+
+def step_times(steps: Mapping[Name, Callable[[], Any]]) -> Dict[Name, float]:
+    """The median of three calls of each, after one to warm up. Two processes that do this stay in step."""
+    return {name: statistics.median(times[1:]) for name, times in interleaved(steps, 4, 0).items()}

@@ -5,6 +5,7 @@ import time
 from typing import Any, Iterable, List, Sequence
 
 import pipestages as ps
+from benchmarks.workloads import device_mapping
 from pipestages.schedule import Costs, build_schedule, simulate
 from pipestages.tfcompat import pure_call, tf
 
@@ -55,17 +56,11 @@ def _measured(schedule: ps.PipelineSchedule, mapping: Sequence[int], count: int)
     return statistics.median(end - start for start, end in zip(ends, ends[1:]))
 
 
-def layout(schedule: ps.PipelineSchedule, devices: int) -> List[int]:
-    """One stage on each device, or two for the schedules that have virtual stages."""
-    there = list(range(devices))
-    return there + {"Looped": there, "ZeroBubbleV": there[::-1]}.get(schedule.name, [])
-
-
 def rows() -> Iterable[List[str]]:
     for schedule in ps.PipelineSchedule:
         cells, count = [schedule.name], 2 if schedule is ps.PipelineSchedule.Sequential else COUNT
         for devices in DEVICE_COUNTS:
-            mapping = layout(schedule, devices)
+            mapping = device_mapping(schedule.name, devices)
             simulated = simulate(build_schedule(schedule, mapping, count), Costs(WAIT, WAIT, WAIT)).step_time
             cells += [f"{simulated:.2f}", f"{_measured(schedule, mapping, count) / simulated - 1:+.1%}"]
         yield cells

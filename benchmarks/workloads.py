@@ -31,7 +31,7 @@ class Workload:
     example_shape: Tuple[int, ...]
     micro_batch: int
     count: int
-    schedule: str = "Interleaved"
+    schedule: str = "Grouped"
     merged: int = 1
     trains: bool = True
 
@@ -62,8 +62,10 @@ WORKLOADS = {
 }
 
 
-def device_mapping(schedule: str) -> Sequence[int]:
-    return {"Looped": LOOP, "ZeroBubbleV": V}.get(schedule, HALVES)
+def device_mapping(schedule: str, devices: int = DEVICES) -> List[int]:
+    """One stage on each device, or two for the schedules that have virtual stages."""
+    there = list(range(devices))
+    return there + {"Looped": there, "ZeroBubbleV": there[::-1]}.get(schedule, [])
 
 
 def normal(name: str, shape: Sequence[int]) -> np.ndarray:
