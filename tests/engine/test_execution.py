@@ -16,6 +16,7 @@ from pipestages.engine.tables import pack_rows
 from pipestages.schedule import PipelineSchedule, build_schedule
 from pipestages.tfcompat import tf
 from tests.engine.harness import counting, dense, run_once, same, scalar, sgd, started
+from tests.schedule.strategies import layouts
 
 
 def watched(stage, notify):
@@ -72,9 +73,9 @@ def test_a_stage_with_nothing_to_wait_for_does_not_run_away(options):
     assert np.cumsum(log).max() <= 6
 
 
-@given(st.sampled_from(list(PipelineSchedule)), st.lists(st.integers(0, 2), min_size=1, max_size=6), st.integers(1, 9))
-def test_a_tables_rows_spell_out_the_schedule(schedule, mapping, count):
-    for actions in filter(None, build_schedule(schedule, mapping, count).devices):
+@given(layouts(), st.integers(1, 9))
+def test_a_tables_rows_spell_out_the_schedule(layout, count):
+    for actions in filter(None, build_schedule(*layout, count).devices):
         slots = sorted({Key(*action[:2]) for action in actions}, key=lambda key: key.rank)
         assert [slots[column][:2] for column in np.nonzero(pack_rows(actions, slots, 1))[1]] == [a[:2] for a in actions]
 
@@ -83,7 +84,8 @@ def test_a_tables_rows_spell_out_the_schedule(schedule, mapping, count):
 @given(st.data())
 def test_any_cut_of_any_wiring_gives_the_uncut_update(data):
     sources = [data.draw(st.tuples(st.integers(0, n), st.integers(0, n), st.sampled_from("abc"))) for n in range(6)]
-    cuts = sorted(data.draw(st.sets(st.integers(1, 5), min_size=1, max_size=3)))
+    schedule, mapping = data.draw(layouts(2, 4, devices=3))
+    cuts = sorted(data.draw(st.permutations(range(1, 6)))[: len(mapping) - 1])
 
     def layers(start, end, *values):
         for left, right, name in sources[start:end]:
@@ -91,11 +93,7 @@ def test_any_cut_of_any_wiring_gives_the_uncut_update(data):
         return values
 
     stages = [lambda *values, a=a, b=b: layers(a, b, *values) for a, b in zip([0] + cuts, cuts + [6])]
-    options = {
-        "device_mapping": [data.draw(st.integers(0, 2)) for _ in stages],
-        "pipeline_schedule": data.draw(st.sampled_from(list(PipelineSchedule))),
-        "recompute": data.draw(st.booleans()),
-    }
+    options = {"device_mapping": mapping, "pipeline_schedule": schedule, "recompute": data.draw(st.booleans())}
     with tf.Graph().as_default():
         _, variables = run_once(stages, 3, counting(), optimizer_function=sgd(), **options)
     with tf.Graph().as_default():

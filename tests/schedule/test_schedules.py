@@ -7,18 +7,7 @@ from hypothesis import strategies as st
 
 from pipestages.errors import UserError
 from pipestages.schedule import Costs, PipelineSchedule, Schedule, ScheduleError, build_schedule, simulate, validate
-
-schedules = st.sampled_from(list(PipelineSchedule))
-mappings = st.lists(st.integers(0, 4), min_size=1, max_size=8)
-
-
-@st.composite
-def layouts(draw):
-    schedule, mapping = draw(schedules), draw(mappings)
-    if schedule is PipelineSchedule.ZeroBubbleV:
-        back_up = draw(st.lists(st.sampled_from(mapping), max_size=5))
-        mapping = sorted(mapping, key=mapping.index) + sorted(back_up, key=mapping.index, reverse=True)
-    return schedule, mapping
+from tests.schedule.strategies import layouts
 
 
 def v_mapping(p):
