@@ -3,17 +3,12 @@
 import os
 from typing import Any, List
 
+from pipestages.optim.rates import RESNET_SCHEDULES
 from pipestages.run import PLANNER_KEYS, Key, Role, values
-from pipestages.values import boolean, choice, either, integer, list_of, number, text
+from pipestages.values import boolean, choice, either, integer, list_of, number, positive, text
 from resnet.data.catalogue import DATASETS
 
 _FRACTION = number(0, 1)
-
-
-def _positive(value: Any) -> float:
-    if number(0)(value) == 0:
-        raise ValueError("expected a number above 0")
-    return number(0)(value)
 
 
 def _image_paths(value: Any) -> List[str]:
@@ -69,34 +64,34 @@ _OPTIMISER = (
     Key("optimiser", choice("SGD", "momentum", "RMSprop", "LARS"), "SGD", aliases=("optimizer",)),
     Key("momentum", _FRACTION, 0.9),
     Key("rmsprop_decay", _FRACTION, 0.9),
-    Key("rmsprop_epsilon", _positive, 1e-3),
-    Key("lars_eeta", _positive, 1e-3),
+    Key("rmsprop_epsilon", positive, 1e-3),
+    Key("lars_eeta", positive, 1e-3),
     Key("lars_epsilon", number(0), 0.0),
     Key("lars_weight_decay", number(0), 0.0),
     Key("weight_decay", number(0)),
     Key("wd_exclude", list_of(text)),
-    Key("loss_scaling", either(_positive, choice("dynamic")), 128.0),
+    Key("loss_scaling", either(positive, choice("dynamic")), 128.0),
     Key("label_smoothing", _FRACTION, 0.0),
     Key("smooth_over", choice("others", "all"), "others"),
     Key("weight_avg_exp", _unsupported_averaging),
 )
 
 _SCHEDULE = (
-    Key("epochs", _positive, role=Role.FREE),
-    Key("lr_schedule", choice("stepped", "cosine", "polynomial_decay_lr", "exponential", "constant"), "stepped"),
-    Key("abs_learning_rate", _positive),
+    Key("epochs", positive, role=Role.FREE),
+    Key("lr_schedule", choice(*RESNET_SCHEDULES), RESNET_SCHEDULES[0]),
+    Key("abs_learning_rate", positive),
     Key("base_learning_rate_exponent", number(-64, 64)),
     Key("warmup_epochs", number(0), 5.0),
     Key("learning_rate_schedule", list_of(_FRACTION)),
-    Key("learning_rate_decay", _positive),
+    Key("learning_rate_decay", positive),
     Key("abs_end_learning_rate", number(0)),
-    Key("poly_lr_decay_power", _positive),
+    Key("poly_lr_decay_power", positive),
     Key("lr_drops", integer(1)),
-    Key("lr_decay_rate", _positive),
+    Key("lr_decay_rate", positive),
 )
 
 _REPORTS = (
-    Key("logs_per_epoch", _positive, role=Role.FREE),
+    Key("logs_per_epoch", positive, role=Role.FREE),
     Key("ckpts_per_epoch", number(0), role=Role.FREE),
     Key("epochs_per_ckpt", number(0), role=Role.FREE),
 )

@@ -4,7 +4,7 @@ import functools
 from typing import Any, Callable, Dict, List, Mapping
 
 from pipestages import compose
-from pipestages.backends import choose_backend
+from pipestages.backends import GRAPHCORE, choose_backend
 from pipestages.notices import report_once
 from pipestages.tfcompat import tf
 from resnet import settings
@@ -90,7 +90,7 @@ def _in_turn(functions: List[Function], x: tf.Tensor) -> tf.Tensor:
 
 
 def _compute_dtype(precision: Any) -> tf.DType:
-    if choose_backend(None) == "graphcore":
+    if choose_backend() == GRAPHCORE:
         if precision == "16.16":
             report_once("precision is 16.16, but the weights are kept in float32, as with 16.32.")
         return tf.float32 if precision == "32.32" else tf.float16

@@ -29,8 +29,8 @@ def basic_pipelined_training_step(
         opts: `pipeline_depth` (or `gradient_accumulation_count`) is the number of micro-batches in a step. The others
             are optional: `pipeline_schedule`, `loss_scaling`, `lr_scale`, `disable_variable_offloading`,
             `available_memory_proportion` (one value, or two per stage), `enable_half_partials`, `replicas`,
-            `device_mapping`, `enable_recomputation`, `precision_policy`, and what `get_optimizer` and `calculate_loss`
-            read.
+            `device_mapping`, `enable_recomputation`, `merge_weight_gradients`, `precision_policy`, and what
+            `get_optimizer` and `calculate_loss` read.
         learning_rate: a number or a scalar tensor, without any scaling.
         infeed: yields `(image, label)`, or a dict with those two keys.
         outfeed: receives, for each micro-batch, the loss, the cross-entropy, the accuracy, and the rate that the
@@ -47,6 +47,7 @@ def basic_pipelined_training_step(
         outfeed_queue=outfeed,
         pipeline_schedule=opts.get("pipeline_schedule") or "Interleaved",
         recompute=bool(opts.get("enable_recomputation")),
+        merge_weight_gradients=opts.get("merge_weight_gradients") or 1,
         precision=ps.PrecisionPolicy.parse(opts.get("precision_policy")),
     )
 

@@ -30,7 +30,8 @@ def can_measure() -> bool:
 
 def profiling_options(devices: int) -> Dict[str, Any]:
     """The keywords of `pipeline()` for a short step that still has a steady state."""
-    return {"gradient_accumulation_count": 2 * devices + 4, "replicas": 1, "recompute": False}
+    count = 2 * devices + 4
+    return {"gradient_accumulation_count": count, "replicas": 1, "recompute": False, "merge_weight_gradients": 1}
 
 
 def profiling_schedule(schedules: Sequence[PipelineSchedule]) -> PipelineSchedule:

@@ -45,6 +45,7 @@ def run_trial(model: Model, drawn: int) -> Tuple[List[float], Step]:
     with fresh_graph(model.config), data_faults_explained():
         runner = Runner(model, Mode.TRAIN)
         runner.options.update(gradient_accumulation_count=drawn, replicas=1, batch_serialization_iterations=1)
+        runner.options["merge_weight_gradients"] = 1  # it need not divide this count
         with _started(model, runner) as session:
             return seconds, _traced(session, runner, drawn)
 

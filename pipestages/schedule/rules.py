@@ -30,11 +30,6 @@ class PipelineSchedule(int, Choice):
     Looped = 5
     ZeroBubbleV = 6
 
-    @property
-    def defers_weight_gradients(self) -> bool:
-        """Whether B and W are separate actions."""
-        return self in (PipelineSchedule.ZeroBubble, PipelineSchedule.ZeroBubbleV)
-
 
 class _Ticks(NamedTuple):
     first: Dict[Kind, int]

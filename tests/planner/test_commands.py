@@ -98,6 +98,11 @@ def test_a_large_model_is_only_estimated_and_that_plan_is_not_kept(tmp_path, mon
     assert not (tmp_path / "cuts.json").exists()
 
 
+def test_a_merge_that_does_not_divide_the_profiled_count_is_still_planned(tmp_path, capsys):
+    assert run(tmp_path, "plan", gradient_accumulation_count=3, merge_weight_gradients=3) == 0
+    assert "Predicted step" in capsys.readouterr().out
+
+
 def test_plan_shows_the_stages_without_data(tmp_path, capsys):
     assert run(tmp_path, "plan", fault="no_data", device_memory="1GB") == 0
     out, err = capsys.readouterr()
