@@ -41,6 +41,12 @@ def fresh_notices():
     notices._reported.clear()
 
 
+@pytest.fixture
+def no_loss_curve(monkeypatch):
+    """Drawing it takes longer than most tests train."""
+    monkeypatch.setattr("pipestages.run.training.draw_loss_curve", lambda folder: None)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     path = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bert.data.__main__ import main as prepare_data
-from pipestages.run import Mode, hub, training
+from pipestages.run import Mode, hub
 from pipestages.run.cli import main
 from pipestages.run.job import load_model
 from pipestages.run.weights import read_weights
@@ -19,10 +19,9 @@ SHARED = {**TINY, "num_hidden_layers": 1, "vocab_file": "vocab.txt", "base_learn
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch, no_loss_curve):
     pytest.importorskip("tokenizers")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(training, "draw_loss_curve", lambda folder: None)
     (tmp_path / "vocab.txt").write_text(VOCABULARY)
     return tmp_path
 

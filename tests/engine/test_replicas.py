@@ -25,6 +25,14 @@ FOLDINGS = {
     "side_by_side": [f"/CPU:{n}" for n in range(8)],
 }
 foldings = pytest.mark.parametrize("devices", list(FOLDINGS.values()), ids=list(FOLDINGS))
+# For larger models. Half folded has both lanes and copies, and half the graph of side by side.
+some_foldings = pytest.mark.parametrize(
+    "devices",
+    [
+        pytest.param(devices, id=name, marks=[pytest.mark.exhaustive] if name == "side_by_side" else [])
+        for name, devices in FOLDINGS.items()
+    ],
+)
 
 
 class ClipsEachReplica(OptimizerWrapper):
@@ -34,7 +42,7 @@ class ClipsEachReplica(OptimizerWrapper):
         )
 
 
-@foldings
+@some_foldings
 def test_replicas_equal_the_plain_loop(devices):
     options = {"devices": devices, "device_mapping": [0, 1, 0]}
     for model, reduction in [(models.state_that_feeds_the_loss, "sum"), (models.weighted_loss, "running_mean")]:
@@ -42,7 +50,7 @@ def test_replicas_equal_the_plain_loop(devices):
         assert_same(run_pipelined(case), run_plain(case))
 
 
-@foldings
+@some_foldings
 def test_the_optimizer_may_treat_each_replicas_gradient_before_they_are_averaged(devices):
     options = {"devices": devices, "device_mapping": [0, 1, 0]}
     case = Case(

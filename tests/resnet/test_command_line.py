@@ -25,7 +25,7 @@ def striped(size, seed):
 
 
 @pytest.fixture
-def stripes(tmp_path):
+def stripes(tmp_path, no_loss_curve):
     """Settings that train on a folder of images, striped across or down."""
     for index in range(8):
         across = striped(12, seed=index)
@@ -48,7 +48,7 @@ def test_a_model_trained_on_folders_labels_new_files(tmp_path, stripes, capsys):
 
 
 def test_resume_is_exact_with_augmentation_and_mixing(tmp_path, stripes):
-    settings = {**stripes, "num_train_steps": 4, "mixup_alpha": 0.2, "cutmix_lambda": 0.8}
+    settings = {**stripes, "num_train_steps": 4, "mixup_alpha": 0.2, "cutmix_lambda": 0.8, "validation": False}
     assert run("train", tmp_path / "whole", **settings) == 0
     for _ in range(2):
         assert run("train", tmp_path / "halves", "--stop-after", "2", **settings) == 0

@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 
-from pipestages.run import training
 from pipestages.run.cli import main
 from pipestages.run.weights import read_weights
 
@@ -33,9 +32,8 @@ class Workspace:
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
+def workspace(tmp_path, monkeypatch, no_loss_curve):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(training, "draw_loss_curve", lambda folder: None)  # slower than training; `trained` draws it
     return Workspace(tmp_path)
 
 
