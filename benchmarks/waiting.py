@@ -1,5 +1,6 @@
 """Deep pipelines on a small machine: the stages wait instead of computing, so any number of them overlap."""
 
+import functools
 import statistics
 import time
 from typing import Any, Iterable, List, Sequence
@@ -16,31 +17,34 @@ HEADER = ["schedule"] + [
 ]
 
 
-def _late(value: Any) -> Any:
+def _late(value: Any, waits: int = 1) -> Any:
     def wait(array: Any) -> Any:
-        time.sleep(WAIT)
+        time.sleep(waits * WAIT)
         return array
 
     return tf.reshape(pure_call(wait, [value], value.dtype), value.shape)
 
 
-@tf.custom_gradient
-def _product(x: Any, weight: Any) -> Any:
-    def gradients(upstream: Any) -> Any:
-        for_input = _late(upstream * weight)
-        return for_input, _late(upstream * x + 0 * for_input)  # one after the other, as a device would compute them
+def _stage(splits: bool, x: Any) -> Any:
+    """If B and W are one action it is one wait, as in the simulator. The engine would hand on B's result before W."""
 
-    return _late(x * weight), gradients
+    @tf.custom_gradient
+    def product(x: Any, weight: Any) -> Any:
+        def gradients(upstream: Any) -> Any:
+            arrived = _late(upstream, 1 if splits else 2)
+            return arrived * weight, (_late(arrived) if splits else arrived) * x
 
+        return _late(x * weight), gradients
 
-def _stage(x: Any) -> Any:
-    return _product(x, tf.convert_to_tensor(tf.Variable(1.0, use_resource=True)))
+    # With a linear stage the input gradients would not depend on the data, and be taken only once in a step.
+    return tf.tanh(product(x, tf.convert_to_tensor(tf.Variable(1.0, use_resource=True))))
 
 
 def _measured(schedule: ps.PipelineSchedule, mapping: Sequence[int], count: int) -> float:
+    stage = functools.partial(_stage, schedule.name.startswith("ZeroBubble"))
     with tf.Graph().as_default():
         op = ps.pipeline(
-            [lambda: _stage(tf.random.uniform([]))] + [_stage] * (len(mapping) - 1),
+            [lambda: stage(tf.random.uniform([]))] + [stage] * (len(mapping) - 1),
             count,
             outfeed_queue=ps.OutfeedQueue(),
             optimizer_function=lambda loss: ps.OptimizerFunctionOutput(tf.train.GradientDescentOptimizer(1e-3), loss),
