@@ -13,18 +13,6 @@ from tests.run import toy
 from tests.run.conftest import assert_same_weights
 from tests.run.test_commands import plain_logits
 
-LOAD_WITHOUT_PIPESTAGES = """
-import sys
-sys.modules["pipestages"] = None
-import numpy as np
-import tensorflow.compat.v1 as tf
-
-with tf.Session(graph=tf.Graph()) as session:
-    signature = tf.saved_model.load(session, ["serve"], "out/saved_model").signature_def["serving_default"]
-    feeds = {signature.inputs["x"].name: np.load("x.npy")}
-    np.save("logits.npy", session.run(signature.outputs["logits"].name, feeds))
-"""
-
 
 @pytest.fixture
 def train(workspace, forker):
@@ -96,9 +84,10 @@ def test_a_full_disk_is_one_message_and_spares_the_last_checkpoint(workspace, tr
     assert_same_weights(workspace.weights(), trained.weights())
 
 
-def test_the_saved_model_loads_without_pipestages_for_any_batch_size(workspace, trained):
+def test_the_saved_model_loads_without_pipestages_for_any_batch_size(workspace, trained, forker):
     assert workspace.run("export", restore_dir=trained.folder / "out" / "ckpt-3") == 0
     assert workspace.run("export", restore_dir=trained.folder / "out") == 0
     np.save("x.npy", toy.FEATURES)
-    subprocess.run([sys.executable, "-c", LOAD_WITHOUT_PIPESTAGES], check=True)
+    process = forker.start(workspace.folder / "process", ["tests.run.serve", str(workspace.folder)], {})
+    assert process.wait() == 0, process.read("stderr")
     np.testing.assert_allclose(np.load("logits.npy"), plain_logits(trained.weights()), atol=1e-5)
