@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 PACKAGES = ["pipestages", "estimators", "resnet", "bert", "ipu_compat"]
 EXTRAS = {
-    "bert": ["tokenizers>=0.12", "scikit-learn", "scipy"],
+    "bert": ["tokenizers>=0.12,<1", "scikit-learn", "scipy"],  # 1.0 gives no offsets, which SQuAD needs
     "compat": ['tf-keras; python_version >= "3.9"'],
     "hub": ['huggingface_hub; python_version >= "3.9"', 'safetensors; python_version >= "3.9"'],
     "plots": ["matplotlib", "tensorboard"],

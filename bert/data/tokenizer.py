@@ -22,7 +22,7 @@ def require(module: str, package: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f"This needs the {package} package ({error}). Run: pip install {package}") from None
+        raise UserError(f"This needs the module {module} ({error}). Run: pip install {package}") from None
 
 
 class Tokenizer:
@@ -47,7 +47,12 @@ class Tokenizer:
         self.cls_id, self.sep_id, _ = (self.id_of(token) for token in ("[CLS]", "[SEP]", "[UNK]"))
         self._check_case(do_lower_case)
 
-        library = require("tokenizers", "tokenizers")
+        library = require("tokenizers", "'tokenizers<1'")
+        if not hasattr(library.Encoding, "offsets"):
+            raise UserError(
+                f"tokenizers {library.__version__} does not say where in a text each token is. "
+                "Run: pip install 'tokenizers<1'"
+            )
         self._wordpiece = library.Tokenizer(library.models.WordPiece(self._ids, unk_token="[UNK]"))
         self._wordpiece.normalizer = library.normalizers.BertNormalizer(lowercase=do_lower_case)
         self._wordpiece.pre_tokenizer = library.pre_tokenizers.BertPreTokenizer()

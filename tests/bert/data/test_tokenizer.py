@@ -37,3 +37,9 @@ def test_bad_vocabularies(tmp_path, text, message):
     (tmp_path / "v").write_text(text)
     with pytest.raises(UserError, match=message):
         data.Tokenizer(tmp_path / "v")
+
+
+def test_a_release_of_the_library_without_offsets_is_refused(vocab_file, monkeypatch):
+    monkeypatch.setattr("tokenizers.Encoding", object)
+    with pytest.raises(UserError, match="pip install 'tokenizers<1'"):
+        data.Tokenizer(vocab_file)
