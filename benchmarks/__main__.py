@@ -5,12 +5,12 @@ import importlib
 from typing import Dict, Iterable, List
 
 from benchmarks import efficiency, scaling, speed
-from benchmarks.contenders import DEFAULT_LOOP, ENGINE, PEER, TUNED_LOOP
+from benchmarks.contenders import DEFAULT_LOOP, ENGINE, PEER, TUNED_LOOP, UNMERGED
 from benchmarks.reporting import print_table
 from benchmarks.workloads import WORKLOADS
 
 OTHERS = {"peer": PEER, "default": DEFAULT_LOOP, "tuned": TUNED_LOOP}
-TABLES = ["speed", "efficiency", "scaling", "waiting", "projection"]
+TABLES = ["speed", "merging", "efficiency", "scaling", "waiting", "projection"]
 
 
 def _print_speeds(arguments: argparse.Namespace) -> None:
@@ -29,6 +29,12 @@ def _print_speeds(arguments: argparse.Namespace) -> None:
         chart.draw(results, arguments.chart)
 
 
+def _print_merging(arguments: argparse.Namespace) -> None:
+    names, merging = [ENGINE, UNMERGED], [WORKLOADS[name] for name in arguments.workloads if WORKLOADS[name].merged > 1]
+    rows = (speed.row(one, names, speed.measure(one, names, arguments.rounds, arguments.seconds)) for one in merging)
+    print_table(["workload", "samples/s", "against itself without merging"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
@@ -40,6 +46,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if "speed" in arguments.tables:
         _print_speeds(arguments)
+    if "merging" in arguments.tables:
+        _print_merging(arguments)
     if "efficiency" in arguments.tables:
         even = [
             WORKLOADS[name] for name in arguments.workloads if WORKLOADS[name].kind in ("transformer", "convolution")

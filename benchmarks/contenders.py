@@ -11,7 +11,8 @@ from typing import Dict, List, Sequence, Tuple
 from benchmarks.trials import CHOSE
 from benchmarks.workloads import DEVICES, Workload
 
-ENGINE, ONE_CORE, PEER, DEFAULT_LOOP, TUNED_LOOP = "pipestages", "one core", "torch", "default loop", "tuned loop"
+ENGINE, ONE_CORE, UNMERGED = "pipestages", "one core", "unmerged"
+PEER, DEFAULT_LOOP, TUNED_LOOP = "torch", "default loop", "tuned loop"
 _TUNED = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_OVERRIDE_GLOBAL_THREADPOOL": "1"}  # the latter lets it try several pools
 # Loopback only; and an allocator that keeps its pages, which makes the peer faster.
 _PEER = {"GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
@@ -64,6 +65,7 @@ def start(name: str, workload: Workload, folder: Path) -> Contender:
     target, variables = {
         ENGINE: ("benchmarks.engine:prepare", {}),
         ONE_CORE: ("benchmarks.engine:prepare_one_core", {}),
+        UNMERGED: ("benchmarks.engine:prepare_unmerged", {}),
         DEFAULT_LOOP: ("benchmarks.plain_loop:prepare_default", {}),
         TUNED_LOOP: ("benchmarks.plain_loop:prepare_tuned", _TUNED),
     }[name]

@@ -1,4 +1,4 @@
-"""The contender under test: `ps.pipeline` in a `ps.Session`, with every setting but the schedule at its default."""
+"""The contender under test: `ps.pipeline` in a `ps.Session`, with only the settings that its workload names."""
 
 import os
 from dataclasses import replace
@@ -44,3 +44,7 @@ def prepare_one_core(workload: Workload) -> Callable[[], float]:
     """All stages on one device and one core, which TensorFlow's threads inherit from this one."""
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     return prepare(replace(workload, schedule="Sequential"), [0, 0])
+
+
+def prepare_unmerged(workload: Workload) -> Callable[[], float]:
+    return prepare(replace(workload, merged=1))

@@ -52,9 +52,9 @@ WORKLOADS = {
     workload.name: workload
     for workload in [
         Workload("transformer-4x16", "transformer", 4, (1, 2, 3), (TOKENS, WIDTH), 4, 16),
-        Workload("transformer-1x32", "transformer", 4, (1, 2, 3), (TOKENS, WIDTH), 1, 32),
+        Workload("transformer-1x32", "transformer", 4, (1, 2, 3), (TOKENS, WIDTH), 1, 32, merged=4),
         Workload("convolution-8x16", "convolution", 8, (2, 4, 6), (IMAGE_SIDE, IMAGE_SIDE, CHANNELS), 8, 16),
-        Workload("dense-8x64", "dense", 4, (1, 2, 3), (WIDTH,), 8, 64),
+        Workload("dense-8x64", "dense", 4, (1, 2, 3), (WIDTH,), 8, 64, merged=16),
         Workload("resnet20-16x16", "resnet", 11, (2, 4, 7), (IMAGE_SIDE, IMAGE_SIDE, 3), 16, 16),
         Workload("bert-mini-4x16", "bert", 6, (2, 3, 5), (TOKENS,), 4, 16),
         Workload("bert-mini-inference-4x32", "bert", 6, (2, 3, 4), (TOKENS,), 4, 32, trains=False),
