@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import uuid
 from typing import Any, Callable, Dict, Iterator, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
@@ -114,7 +115,8 @@ class IPUPipelineEstimator(BaseEstimator):
             modes.evaluate(self._open(loop, self._trained(checkpoint_path), every), update, counter, steps)
             metrics = final.final_ops_values
             numbers = {key: float(value) for key, value in metrics.items() if isinstance(value, np.number)}
-            with tf.summary.FileWriter(self.eval_dir(name)) as writer:
+            # A file's name has only the second in it, so a quick next evaluation would write over this one.
+            with tf.summary.FileWriter(self.eval_dir(name), filename_suffix="." + uuid.uuid4().hex) as writer:
                 writer.add_summary(scalars(numbers), counter.first)
         return dict(metrics, global_step=counter.first)
 
