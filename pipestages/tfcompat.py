@@ -136,6 +136,17 @@ def dataset_options(dataset: Any) -> Any:
         return dataset.options()
 
 
+def without_autotuner(dataset: Any) -> Any:
+    """Closing a session waits for tf.data's tuning thread, which may sleep for a minute. A user's choice is kept."""
+    if not hasattr(tf.data.experimental, "AutotuneOptions") or dataset_options(dataset).autotune.enabled is not None:
+        return dataset
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # as in dataset_options
+        return dataset.prefetch(2).with_options(options)  # the tuner would have added this buffer
+
+
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
 

@@ -2,6 +2,7 @@
 
 from typing import Any, List, Optional, Sequence
 
+from pipestages import tfcompat
 from pipestages.engine import marks, shipping
 from pipestages.engine.packing import Packing
 from pipestages.engine.placement import host, is_one_machine, worker_of
@@ -24,7 +25,7 @@ class Reader:
     def __init__(self, dataset: Any, device: str) -> None:
         self.device, self._dataset = device, dataset
         with tf.device(device), tf.name_scope("infeed"):
-            self._iterator = tf.data.make_initializable_iterator(dataset)
+            self._iterator = tf.data.make_initializable_iterator(tfcompat.without_autotuner(dataset))
         self.initializer = self._iterator.initializer
 
     def deleter(self) -> tf.Operation:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import pipestages as ps
+from pipestages import tfcompat
 from pipestages.tfcompat import nest, tf
 from pipestages.wrapper import OptimizerWrapper
 from tests.engine.harness import counting, run_once, same, scalar, sgd, started
@@ -152,3 +153,14 @@ def test_a_queue_is_enqueued_once_in_each_graph():
         assert not outfeed.enqueued
         session.run(outfeed.enqueue(2.0))
         assert session.run(outfeed.dequeue()).tolist() == [2]
+
+
+@pytest.mark.skipif(tfcompat.IS_TF1, reason="its sessions do not wait for the tuner")
+@pytest.mark.parametrize("chosen, expected", [(None, False), (True, True)])
+def test_no_tuning_thread_holds_up_the_end_of_a_session_unless_asked_for(chosen, expected):
+    with tf.Graph().as_default():
+        options = tf.data.Options()
+        if chosen is not None:
+            options.autotune.enabled = chosen
+        dataset = tfcompat.without_autotuner(tf.data.Dataset.range(3).with_options(options))
+        assert tfcompat.dataset_options(dataset).autotune.enabled is expected
