@@ -16,6 +16,12 @@ def initial(name: str, shape: Sequence[int]) -> np.ndarray:
     return 0.02 * normal(name, shape)
 
 
+def fields(workload: Workload) -> Dict[str, np.ndarray]:
+    """`data` as the `bert` package takes it."""
+    arrays = {name: values.astype(np.int32) for name, values in data(workload).items()}
+    return {**arrays, "masked_lm_weights": np.ones_like(arrays["masked_lm_ids"], np.float32)}
+
+
 def data(workload: Workload) -> Dict[str, np.ndarray]:
     random, leading = np.random.RandomState(0), (workload.count, workload.micro_batch)
     return {

@@ -32,9 +32,7 @@ OPTIONS = {
 
 
 def prepare(workload: Workload) -> Callable[[], float]:
-    data = bert_mini.data(replace(workload, micro_batch=OPTIONS["micro_batch_size"]))
-    fields = {name: values.astype(np.int32) for name, values in data.items()}
-    fields["masked_lm_weights"] = np.ones_like(fields["masked_lm_ids"], np.float32)
+    fields = bert_mini.fields(replace(workload, micro_batch=OPTIONS["micro_batch_size"]))
     with tf.Graph().as_default():
         tf.set_random_seed(1)
         infeed, outfeed = ps.InfeedQueue(tf.data.Dataset.from_tensor_slices(fields).repeat()), ps.OutfeedQueue()

@@ -31,7 +31,7 @@ def transformer_operations(workload: Workload) -> float:
 
 def row(workload: Workload, rounds: int, seconds: float) -> List[str]:
     speeds = speed.measure(workload, [ENGINE, ONE_CORE], rounds, seconds)
-    gain = statistics.median(two / one for two, one in zip(speeds[ENGINE], speeds[ONE_CORE]))
+    gain = statistics.median(speed.ratios(speeds, ONE_CORE))
     schedule = simulate(build_schedule(workload.schedule, device_mapping(workload.schedule), workload.count))
     ideal = DEVICES * (1 - schedule.bubble / schedule.step_time)
     cells = [workload.name, f"{gain:.2f}", f"{ideal:.2f}", f"{gain / ideal:.0%}"]

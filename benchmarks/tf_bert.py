@@ -2,8 +2,6 @@
 
 from typing import Sequence
 
-import numpy as np
-
 from benchmarks import bert_mini
 from benchmarks.stock import tf
 from benchmarks.tf_models import Model
@@ -44,8 +42,7 @@ def model(workload: Workload, mapping: Sequence[int]) -> Model:
     }
     config = resolve(Config.parse(KEYS, OPTIONS, layout))
     built = program(config, Mode.TRAIN if workload.trains else Mode.PREDICT, bert_mini.LEARNING_RATE)
-    fields = {name: values.astype(np.int32) for name, values in bert_mini.data(workload).items()}
-    fields["masked_lm_weights"] = np.ones_like(fields["masked_lm_ids"], np.float32)
+    fields = bert_mini.fields(workload)
     stages = list(built.stages)
     if not workload.trains:
         fields = {name: fields[name] for name in bert_mini.INPUTS}

@@ -10,8 +10,6 @@ DEVICES = 2
 LEARNING_RATE = 0.01
 WIDTH, HEADS, TOKENS = 256, 4, 128
 CHANNELS, IMAGE_SIDE = 32, 32
-# The device of each stage: one stage on each, or two in a loop or in a V.
-HALVES, LOOP, V = (0, 1), (0, 1, 0, 1), (0, 1, 1, 0)
 
 
 @dataclass(frozen=True)
@@ -66,6 +64,9 @@ def device_mapping(schedule: str, devices: int = DEVICES) -> List[int]:
     """One stage on each device, or two for the schedules that have virtual stages."""
     there = list(range(devices))
     return there + {"Looped": there, "ZeroBubbleV": there[::-1]}.get(schedule, [])
+
+
+HALVES, LOOP, V = map(device_mapping, ("Grouped", "Looped", "ZeroBubbleV"))
 
 
 def normal(name: str, shape: Sequence[int]) -> np.ndarray:
