@@ -1,0 +1,1 @@
+toy: {config: toy.yml}

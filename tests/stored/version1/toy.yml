@@ -1,0 +1,1 @@
+model: tests.run.toy:Toy
