@@ -1,11 +1,10 @@
 """Traces `compute_gradients`, and takes each variable's gradient apart into terms that can be accumulated alone."""
 
 from dataclasses import dataclass
-from typing import Any, Callable, List, NamedTuple, Optional, Set, Tuple
+from typing import Any, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from pipestages import tfcompat
 from pipestages.engine import marks
-from pipestages.engine.effects import variable_of
 from pipestages.engine.recorder import Origin, Phase, Recorder
 from pipestages.options import OptimizerFunctionOutput
 from pipestages.spec import chosen_dtype
@@ -29,15 +28,12 @@ class Gradient:
 
 
 def trace_gradients(
-    recorder: Recorder, optimization: OptimizerFunctionOutput, last_stage: int, dtype: Any, inputs: List[tf.Tensor]
+    recorder: Recorder, optimization: OptimizerFunctionOutput, last_stage: int, dtype: Any
 ) -> Tuple[List[Gradient], List[Tuple[Optional[tf.Tensor], tf.Variable]]]:
-    """Return the gradients, and the pairs for `apply_gradients`. `inputs` are snapshots, and get none."""
-    read = _variables_behind(
-        [tensor for op in recorder.origins for tensor in op.inputs], lambda t: all(t is not i for i in inputs)
-    )
+    """Return the gradients, and the pairs for `apply_gradients`, with None wherever `compute_gradients` gave it."""
     _refuse_outer_control_flow(optimization.loss)
     with recorder.scope(Origin(Phase.FORWARD, last_stage)):
-        loss = marks.mark(_with_zero_gradients(optimization.loss, read), marks.Meaning.ARRIVAL, last_stage)
+        loss = marks.mark(optimization.loss, marks.Meaning.ARRIVAL, last_stage)
     with recorder.scope(Origin(Phase.BACKWARD), "the optimizer's compute_gradients"):
         computed = optimization.opt.compute_gradients(
             loss, *optimization.compute_gradients_args, **optimization.compute_gradients_kwargs
@@ -47,50 +43,35 @@ def trace_gradients(
     with recorder.scope(Origin(Phase.UPDATE)):
         for variable, summands in terms:
             total = None
-            if summands is not None or _handle(variable) in read:
+            if summands is not None:
                 with tf.device(variable.device):
                     total = tf.placeholder(chosen_dtype(dtype, variable), variable.shape, "accumulated_gradient")
-                gradients.append(Gradient(variable, tuple(summands or ()), total))
+                gradients.append(Gradient(variable, tuple(summands), total))
             pairs.append((total, variable))
     return gradients, pairs
 
 
-def _handle(variable: tf.Variable) -> tf.Tensor:
-    return variable.op.outputs[0]
-
-
-def _behind(tensors: List[tf.Tensor], passes: Callable[[tf.Tensor], bool]) -> Set[tf.Tensor]:
+def differentiable_ancestors(tensors: Sequence[tf.Tensor]) -> Set[tf.Tensor]:
+    """`tensors`, and all that a gradient of theirs can reach."""
     pending, seen = list(tensors), set(tensors)
     while pending:
         tensor = pending.pop()
-        unseen = set(tensor.op.inputs) - seen if passes(tensor) else set()
+        passes = not (tensor.op.type == "StopGradient" or tensor.dtype.is_integer or tensor.dtype.is_bool)
+        unseen = set(tensor.op.inputs) - seen if passes else set()
         seen |= unseen
         pending += unseen
     return seen
 
 
-def _variables_behind(tensors: List[tf.Tensor], passes: Callable[[tf.Tensor], bool]) -> Set[tf.Tensor]:
-    return {tensor for tensor in _behind(tensors, passes) if variable_of(tensor) is tensor}
-
-
 def _refuse_outer_control_flow(loss: tf.Tensor) -> None:
-    junctions = [tensor for tensor in _behind([loss], _passes_gradients) if tfcompat.in_v1_control_flow(tensor.op)]
-    for handle in _variables_behind(junctions, _passes_gradients) & set(map(_handle, tf.trainable_variables())):
+    junctions = [tensor for tensor in differentiable_ancestors([loss]) if tfcompat.in_v1_control_flow(tensor.op)]
+    for handle in differentiable_ancestors(junctions) & {
+        variable.op.outputs[0] for variable in tf.trainable_variables()
+    }:
         raise ValueError(
             f"The loss depends on {handle.op.name} through a version 1 conditional or loop that was made outside the "
             "pipeline, which cannot be differentiated there. Make it inside the stage that uses it."
         )
-
-
-def _passes_gradients(tensor: tf.Tensor) -> bool:
-    return not (tensor.op.type == "StopGradient" or tensor.dtype.is_integer or tensor.dtype.is_bool)
-
-
-def _with_zero_gradients(loss: tf.Tensor, read: Set[tf.Tensor]) -> tf.Tensor:
-    """Give zeros, not None, to variables that a stage reads but the loss does not depend on."""
-    idle = read - _variables_behind([loss], _passes_gradients)
-    values = [tf.convert_to_tensor(variable) for variable in tf.trainable_variables() if _handle(variable) in idle]
-    return tf.identity_n([loss] + values)[0] if values else loss
 
 
 def _terms(gradient: Any) -> List[Term]:

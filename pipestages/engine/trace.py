@@ -225,7 +225,7 @@ def _mark_arrivals(trace: Trace) -> None:
 
 
 def _trace_update(trace: Trace, optimization: OptimizerFunctionOutput, dtype: Any) -> None:
-    trace.gradients, pairs = trace_gradients(trace.recorder, optimization, trace.last_stage, dtype, trace.inputs)
+    trace.gradients, pairs = trace_gradients(trace.recorder, optimization, trace.last_stage, dtype)
     with trace.recorder.scope(Origin(Phase.UPDATE), "the optimizer's apply_gradients"):
         applied = optimization.opt.apply_gradients(
             pairs, *optimization.apply_gradients_args, **optimization.apply_gradients_kwargs

@@ -144,8 +144,6 @@ class Update:
         sums = [(at.copy, at.lane)] if at else [(copy, 0) for copy in range(self._placement.copies)]
         with tf.device(gradient.variable.device):
             parts = _summed_by_device([one.total(*where) for where in sums for one in self._accumulators[gradient]])
-            if not parts:
-                return tf.zeros(gradient.total.shape, gradient.total.dtype)
             total = sum(parts[1:], parts[0])
             total = total if len(sums) == 1 else total / len(sums)
             total = total if self._weight is None else tf.div_no_nan(total, tf.cast(self._weight, total.dtype))

@@ -91,10 +91,11 @@ class PlainLoop:
         self._weight = tf.cast(1.0 if training.loss_weight is None else training.loss_weight, tf.float32)
         self._gradients, self._gradient_feeds, accumulated = [], [], []
         for gradient, variable in pairs:
-            # A variable that does not reach the loss is still updated, with a gradient of zero.
-            self._gradients.append(tf.zeros_like(variable) if gradient is None else tf.convert_to_tensor(gradient))
-            self._gradient_feeds.append(tf.placeholder(self._accumulator_dtype(variable), variable.shape))
-            accumulated.append((self._gradient_feeds[-1], variable))
+            feed = None if gradient is None else tf.placeholder(self._accumulator_dtype(variable), variable.shape)
+            accumulated.append((feed, variable))
+            if feed is not None:
+                self._gradients.append(tf.convert_to_tensor(gradient))
+                self._gradient_feeds.append(feed)
         self._update = training.opt.apply_gradients(
             accumulated, *training.apply_gradients_args, **training.apply_gradients_kwargs
         )

@@ -98,10 +98,8 @@ def run_plain(case, per_replica=lambda gradient: gradient):
         loss, loss_weight = outputs if isinstance(outputs, tuple) else (outputs, tf.constant(1.0))
         weights = tf.trainable_variables()
         state = [variable for variable in tf.global_variables() if all(variable is not one for one in weights)]
-        gradients = [
-            tf.zeros_like(v) if g is None else tf.convert_to_tensor(g)
-            for g, v in zip(tf.gradients(loss, weights), weights)
-        ]
+        reached = [(g, v) for g, v in zip(tf.gradients(loss, weights), weights) if g is not None]
+        gradients, weights = [tf.convert_to_tensor(g) for g, _ in reached], [v for _, v in reached]
         totals = [tf.placeholder(variable.dtype.base_dtype, variable.shape) for variable in weights]
         update = OPTIMIZERS[case.optimizer](RATE).apply_gradients(zip(totals, weights))
         fetches = [loss, loss_weight, gradients, tf.get_collection(tf.GraphKeys.UPDATE_OPS)]

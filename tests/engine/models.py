@@ -169,6 +169,21 @@ def weighted_loss():
     return [first, middle, lambda h, y: (last(h, y), tf.cast(tf.shape(h)[0], tf.float32))]
 
 
+def frozen_weights():
+    """Each way in which a weight that a stage reads can fail to reach the loss, within a stage and across a cut."""
+
+    def first(x, ids, y):
+        scale = tf.cast(tf.argmax(weight("through_integers", [4])), tf.float32) + tf.floor(weight("floored", [4]))
+        return dense("cut_off_later", x), tf.stop_gradient(dense("cut_off", x)) + scale, dense("metric", x), y
+
+    def middle(later, frozen, metric, y):
+        inner = weight("in_a_branch", [4])
+        h = tf.cond(frozen[0, 0] > 0, lambda: frozen * tf.stop_gradient(inner), lambda: frozen)
+        return dense("middle", h + tf.stop_gradient(later)), metric, y
+
+    return [first, middle, lambda h, metric, y: squared_error(dense("last", h), y)]
+
+
 def no_variables_in_front():
     return [lambda x, ids, y: (x * 2, y), lambda h, y: (h + 1, y), plain()[2]]
 
@@ -221,4 +236,5 @@ FEATURES = [
     no_variables_in_front,
     keras_layers,
     tf_layers,
+    frozen_weights,
 ]

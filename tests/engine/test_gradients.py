@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pipestages as ps
+from pipestages import optim
 from pipestages.tfcompat import tf
 from pipestages.wrapper import OptimizerWrapper
 from tests.engine import models
@@ -84,22 +85,23 @@ def test_a_half_precision_mean_does_not_overflow(method):
     assert variables["w"] == pytest.approx(-32000, rel=2e-3)
 
 
-def test_a_variable_that_is_read_gets_zero_and_one_that_is_not_gets_none():
-    seen = {}
-
-    class Spy(OptimizerWrapper):
-        def compute_gradients(self, loss):
-            pairs = self.opt.compute_gradients(loss)
-            seen.update((variable.op.name, gradient is not None) for gradient, variable in pairs)
-            return pairs
-
+def test_decay_leaves_a_weight_alone_that_cannot_reach_the_loss():
     def first(x):
         scalar("never_read")
-        return x, x * scalar("read")
+        return x * scalar("trained") * tf.stop_gradient(scalar("frozen")), x * scalar("unused")
 
-    _, variables = run_once([first, lambda x, _: x], 2, counting(), optimizer_function=sgd(wrap=Spy))
-    assert seen == {"never_read": False, "read": True}
-    assert variables == {"never_read": 1, "read": 1}
+    def decaying(loss):
+        return ps.OptimizerFunctionOutput(optim.AdamW(0.1, weight_decay=0.5), loss)
+
+    _, variables = run_once([first, lambda x, _: x], 2, counting(), optimizer_function=decaying)
+    assert [variables[name] for name in ("never_read", "frozen", "unused")] == [1, 1, 1]
+    assert variables["trained"] < 1
+    assert {name.split("/")[0] for name in variables if "/" in name} <= {"trained", "AdamW"}
+
+
+def test_a_loss_that_no_weight_reaches_is_refused_as_in_a_plain_graph():
+    with pytest.raises(ValueError, match="No gradients provided"):
+        run_once([lambda x: (x, x * scalar()), lambda x, _: x], 2, counting(), optimizer_function=sgd())
 
 
 def test_the_global_step_and_the_rate_advance_once_per_step():

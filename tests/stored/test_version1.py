@@ -63,7 +63,9 @@ def test_a_run_goes_on_as_it_would_have(run, name):
     assert len(losses) == 6
     if not draws_otherwise:
         np.testing.assert_allclose(losses, load(STORED / name / "losses.json"), rtol=1e-5)
-    assert_holds(load(Path(name, "ckpt-6", "record.json"))["config"], load(STORED / name / "results.json")["config"])
+    assert_holds(
+        load(Path(name, "ckpt-6", "record.json"))["config"], load(STORED / name / "ckpt-3" / "record.json")["config"]
+    )
 
 
 def test_slots_of_a_weight_without_a_gradient_are_left_behind(run):
