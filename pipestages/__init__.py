@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, List
 if TYPE_CHECKING:
     from pipestages.cluster import join_cluster
     from pipestages.collectives import CrossReplicaOptimizer, cross_replica_mean, cross_replica_sum, replica_index
+    from pipestages.kernels import Kernels
     from pipestages.markers import recomputation_checkpoint
     from pipestages.optim.precision import PrecisionPolicy
     from pipestages.options import (
@@ -32,6 +33,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "CrossReplicaOptimizer": "collectives",
     "InfeedQueue": "queues",
+    "Kernels": "kernels",
     "OptimizerFunctionOutput": "options",
     "OutfeedMode": "options",
     "OutfeedQueue": "queues",

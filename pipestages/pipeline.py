@@ -6,6 +6,7 @@ from typing import Any, Dict, Optional, Sequence, Tuple, Union
 from pipestages import spec
 from pipestages.backends import building_on, choose_backend, load_backend
 from pipestages.errors import UserError
+from pipestages.kernels import Kernels
 from pipestages.options import OutfeedMode, PipelineStageOptions, RecomputationMode, ReductionMethod
 from pipestages.queues import InfeedQueue, OutfeedQueue
 from pipestages.schedule import PipelineSchedule, Schedule
@@ -48,6 +49,8 @@ def pipeline(
     recompute: Union[bool, Sequence[bool]] = False,
     devices: Optional[Sequence[str]] = None,
     jit: Optional[bool] = None,
+    kernels: Union[Kernels, str, None] = None,
+    expected_steps: Optional[int] = None,
     merge_weight_gradients: int = 1,
     precision: Any = None,
     backend: Optional[str] = None,
@@ -113,6 +116,8 @@ def pipeline(
         replicas=spec.whole_number("replicas", replicas, 1),
         devices=_checked_devices(devices),
         jit=spec.checked_switch("jit", jit),
+        kernels=_checked_kernels(kernels, jit),
+        expected_steps=None if expected_steps is None else spec.whole_number("expected_steps", expected_steps, 0),
         name=name or "pipeline",
     )
     if precision is not None:
@@ -193,6 +198,13 @@ def _checked_outputs(outputs: spec.Outputs, training: Optional[spec.Training]) -
     if outputs.accumulate and training and training.optimizer_stage:
         raise ValueError("accumulate_outfeed needs optimizer_function: with optimizer_stage nothing is accumulated.")
     return outputs
+
+
+def _checked_kernels(value: Any, jit: Optional[bool]) -> Optional[Kernels]:
+    kernels = None if value is None else Kernels.parse(value)
+    if kernels and jit is not None and kernels.xla not in (None, "all" if jit else "none"):
+        raise UserError(f"jit is {jit}, but kernels has xla={kernels.xla}. Give one of them.")
+    return kernels
 
 
 def _checked_devices(devices: Any) -> Optional[Tuple[str, ...]]:

@@ -1,13 +1,11 @@
 """A session that is set up for the pipelines in its graph."""
 
-from typing import Any, Optional, Sequence
+from typing import Any, Optional
 
 from pipestages import cluster
 from pipestages.backends import prepare_devices
-from pipestages.cluster.server import cores
-from pipestages.engine.registry import BuiltPipeline, built_pipelines
-from pipestages.engine.residence import PYTHON_OPS
-from pipestages.schedule import PipelineSchedule
+from pipestages.engine.registry import built_pipelines
+from pipestages.engine.sessions import configure
 from pipestages.tfcompat import tf
 
 
@@ -50,36 +48,7 @@ def session_config(graph: tf.Graph, base: Optional[tf.ConfigProto] = None, remot
     pipelines = built_pipelines(graph)
     remote = remote or any(built.placement.is_remote for built in pipelines)
     config.isolate_session_state |= remote
-    if not pipelines:
-        return config
-    devices = [tf.DeviceSpec.from_string(name) for built in pipelines for name in built.placement.names]
-    cpus = 1 + max((device.device_index or 0 for device in devices if device.device_type == "CPU"), default=0)
-    config.device_count["CPU"] = max(cpus, config.device_count["CPU"])
-    if any(device.device_type not in ("CPU", None) for device in devices):
-        config.allow_soft_placement = True  # some ops have CPU kernels only
-    else:
-        _tune_for_cpu(config, pipelines)
-    config.use_per_session_threads &= not remote  # servers have their own
+    if pipelines:
+        configure(config, [built.demand for built in pipelines])
+        config.use_per_session_threads &= not remote  # servers have their own
     return config
-
-
-def _tune_for_cpu(config: tf.ConfigProto, pipelines: Sequence[BuiltPipeline]) -> None:
-    # With a core or less for each device, splitting a kernel over threads only adds hand-overs.
-    free, busy = cores(), max(map(_busy_devices, pipelines))
-    config.intra_op_parallelism_threads = config.intra_op_parallelism_threads or (free if free > busy else 1)
-    # Python may wait while it holds a thread, and then even devices that outnumber the cores need one each.
-    calls_python = any(op.type in PYTHON_OPS for built in pipelines for op in built.flow.ops)
-    threads = busy + 1 if calls_python else max(min(free, busy), 2)
-    config.inter_op_parallelism_threads = config.inter_op_parallelism_threads or threads
-    config.use_per_session_threads = not config.session_inter_op_thread_pool
-    rewrites = config.graph_options.rewrite_options
-    if any(built.spec.training for built in pipelines):
-        # Training keeps most intermediate values, so fused kernels save little, and they repack weights at every call.
-        # Without them, and without reordered sums, the rounding does not depend on what is stashed either.
-        rewrites.remapping = rewrites.remapping or rewrites.OFF
-        rewrites.arithmetic_optimization = rewrites.arithmetic_optimization or rewrites.OFF
-
-
-def _busy_devices(built: BuiltPipeline) -> int:
-    takes_turns = built.spec.training and built.spec.schedule is PipelineSchedule.Sequential
-    return built.placement.copies if takes_turns else built.placement.loops

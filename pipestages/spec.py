@@ -4,6 +4,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple, Union
 
+from pipestages.kernels import Kernels
 from pipestages.options import PipelineStageOptions, RecomputationMode, ReductionMethod
 from pipestages.schedule import PipelineSchedule, Schedule
 from pipestages.tfcompat import tf
@@ -79,6 +80,8 @@ class PipelineSpec:
     replicas: int
     devices: Optional[Tuple[str, ...]]
     jit: Optional[bool]
+    kernels: Optional[Kernels]
+    expected_steps: Optional[int]
     hints: Mapping[str, Any]
     name: str
     rewrite_forward: Optional[ForwardRewrite] = None

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import sys
 import warnings
-from typing import Any, Callable, ContextManager, Dict, Iterator, Optional, Sequence
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import tensorflow
 from tensorflow.core.framework import function_pb2, node_def_pb2
@@ -151,6 +151,35 @@ def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
 
 
+def set_control_inputs(op: tf.Operation, sources: Sequence[tf.Operation]) -> None:
+    op._remove_all_control_inputs()
+    op._add_control_inputs(list(sources))
+
+
+def control_flow_context(place: Any) -> Any:
+    """The innermost version 1 loop or conditional of an op, or the one that a graph is building. None outside all."""
+    return place._get_control_flow_context()
+
+
+def outside_loops(tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor itself, of which version 1 loops have made `tensor` their own."""
+    while tensor.op.type == "Enter":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def spread_arguments(arguments: Sequence[Any], node: NodeDef) -> List[Tuple[Any, int]]:
+    """For each input or output of `node`, the argument of its `OpDef` that it belongs to, and its place in that."""
+    spread: List[Tuple[Any, int]] = []
+    for argument in arguments:
+        if argument.type_list_attr:
+            count = len(node.attr[argument.type_list_attr].list.type)
+        else:
+            count = node.attr[argument.number_attr].i if argument.number_attr else 1
+        spread += [(argument, index) for index in range(count)]
+    return spread
+
+
 def pure_call(function: Callable[..., Any], inputs: Sequence[tf.Tensor], dtypes: Any) -> Any:
     """A stateless `tf.py_func`, without its deprecation warning."""
     return importlib.import_module("tensorflow.python.ops.script_ops").py_func_common(function, inputs, dtypes, False)
@@ -161,14 +190,20 @@ def attribute_scope(graph: tf.Graph, attributes: Dict[str, tf.AttrValue]) -> Con
     return graph._attr_scope(attributes)
 
 
-def copy_op(op: tf.Operation, node: NodeDef, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    """Make an op in the default graph with the outputs of `op`, and the type, name and attributes of `node`."""
+def create_op(
+    op_type: str, inputs: List[tf.Tensor], dtypes: Any, name: str, attributes: Dict[str, Any], input_types: Any = None
+) -> tf.Operation:
     graph = tf.get_default_graph()
     create: Callable[..., tf.Operation] = getattr(graph, "_create_op_internal", graph.create_op)
+    return create(op_type, inputs, dtypes, input_types, name=name, attrs=attributes)
+
+
+def copy_op(op: tf.Operation, node: NodeDef, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Make an op in the default graph with the outputs of `op`, and the type, name and attributes of `node`."""
     dtypes = [output.dtype for output in op.outputs]
     input_types = op._input_types if node.op == op.type else None
-    with graph._original_op(op):  # so that a run-time error shows where the user made the op
-        return create(node.op, list(inputs), dtypes, input_types, name=node.name, attrs=dict(node.attr))
+    with tf.get_default_graph()._original_op(op):  # so that a run-time error shows where the user made the op
+        return create_op(node.op, list(inputs), dtypes, node.name, dict(node.attr), input_types)
 
 
 def function_definition(graph: tf.Graph, name: str) -> Optional[FunctionDef]:

@@ -11,8 +11,9 @@ from pipestages.cluster.layout import Layout
 from pipestages.cluster.mailbox import INTRODUCTION, Mailbox
 from pipestages.cluster.options import ClusterOptions
 from pipestages.cluster.peer import in_background
-from pipestages.cluster.server import cores, start_server
+from pipestages.cluster.server import start_server
 from pipestages.cluster.watch import Watch
+from pipestages.machine import cores
 
 
 def join(layout: Layout, options: ClusterOptions) -> Tuple[Cluster, Callable[[int], None]]:

@@ -5,6 +5,7 @@ from typing import Any, List, Optional
 
 from pipestages.cluster.confinement import confine, is_loopback, require_confinement
 from pipestages.errors import UserError
+from pipestages.machine import cores
 from pipestages.notices import report_once
 from pipestages.tfcompat import tf
 
@@ -38,10 +39,6 @@ def start_server(
 def server_config() -> tf.ConfigProto:
     """A server's thread pools are fixed when it starts, whatever its sessions ask for."""
     return tf.ConfigProto(intra_op_parallelism_threads=cores(), inter_op_parallelism_threads=max(cores(), 2))
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _bypass_proxies(hosts: List[str]) -> None:

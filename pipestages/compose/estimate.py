@@ -6,10 +6,10 @@ import numpy as np
 
 from pipestages.compose.footprint import VIEWS, Footprint
 from pipestages.engine import marks
+from pipestages.engine.costs import BYTES_PER_SECOND, FLOPS, arithmetic
 from pipestages.schedule.plans import Profile
 from pipestages.tfcompat import nest, tf
 
-FLOPS, BYTES_PER_SECOND = 1e11, 2e10  # a nominal CPU core
 _COPIES = 3  # a weight and two moments
 _UPDATE_PASSES = 20
 # The gradients of these need no forward value.
@@ -35,8 +35,8 @@ def estimate(
     stashed: List[tf.Tensor] = []
     for op in varying.intersection(layer_of):
         moved = 0 if op.type in VIEWS else sum(map(footprint.size, (*op.inputs, *op.outputs)))
-        forward[layer_of[op]] += _arithmetic(op) / FLOPS + moved / BYTES_PER_SECOND
-        weight_gradient[layer_of[op]] += 0 if all(t.op in varying for t in op.inputs) else _arithmetic(op) / FLOPS
+        forward[layer_of[op]] += arithmetic(op) / FLOPS + moved / BYTES_PER_SECOND
+        weight_gradient[layer_of[op]] += 0 if all(t.op in varying for t in op.inputs) else arithmetic(op) / FLOPS
         stashed += [tensor for tensor in op.inputs if tensor.op in varying and op.type not in _LINEAR]
     layers = footprint.layers(names, list(zip(forward, 2 * forward, weight_gradient)), stashed, _COPIES)
     update = _UPDATE_PASSES * 4 * sum(layer.parameters for layer in layers) / BYTES_PER_SECOND
@@ -56,24 +56,6 @@ def _call_in_turn(stages: Sequence[Callable[..., Any]], arguments: Any, keywords
         for ahead, first in enumerate(starts):
             layer_of.update(dict.fromkeys(graph.get_operations()[first:], layer + ahead))
     return layer_of
-
-
-def _arithmetic(op: tf.Operation) -> float:
-    """The multiplications and additions of a matrix product or a convolution."""
-    if op.type.startswith(("MatMul", "BatchMatMul")):
-        transposed = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
-        summed = _dimensions(op.inputs[0])[-2:][0 if transposed else -1]
-    elif op.type in ("Conv2D", "Conv3D"):
-        summed = int(np.prod(_dimensions(op.inputs[1])[:-1]))
-    elif op.type == "Conv2DBackpropInput":  # a transposed convolution
-        return 2.0 * np.prod(_dimensions(op.inputs[2]) + _dimensions(op.inputs[1])[:-1], dtype=float)
-    else:
-        return 0.0
-    return 2.0 * summed * np.prod(_dimensions(op.outputs[0]), dtype=float)
-
-
-def _dimensions(tensor: tf.Tensor) -> List[int]:
-    return [size or 1 for size in tensor.shape.as_list()] if tensor.shape.ndims else [1]
 
 
 def _spread(values: Any) -> List[Any]:

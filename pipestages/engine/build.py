@@ -6,17 +6,16 @@ from pipestages import tfcompat
 from pipestages.engine import registry
 from pipestages.engine.dataflow import Dataflow, Rate
 from pipestages.engine.effects import EffectFinder
-from pipestages.engine.lower import Counts, Lowering
-from pipestages.engine.partition import partition
+from pipestages.engine.lower import Analysis, Counts, Lowering
 from pipestages.engine.placement import Placement, place, worker_of
 from pipestages.engine.randomness import Seeder
-from pipestages.engine.recomputation import Recomputer
 from pipestages.engine.refusals import refuse_what_would_differ
 from pipestages.engine.residence import settle_ops
 from pipestages.engine.rewrites import simplify
 from pipestages.engine.sealing import seal
 from pipestages.engine.tables import action_kinds
 from pipestages.engine.trace import trace_pipeline
+from pipestages.engine.tuning import choose_kernels
 from pipestages.notices import report_once
 from pipestages.spec import STATE_SHARDING, PipelineSpec
 from pipestages.tfcompat import tf
@@ -44,12 +43,18 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
     with tf.name_scope(spec.name) as scope, tfcompat.control_flow_version(1):
         counts = _counts(spec)
         trains = bool(spec.training and spec.training.optimizer_function)
-        program = partition(flow, action_kinds(spec, counts.micro_batches, trains), Recomputer(flow, spec))
-        lowering = Lowering(spec, flow, program, placement, counts, Seeder(flow.ops, finder))
+        kinds = action_kinds(spec, counts.micro_batches, trains)
+        analysis = Analysis(spec, flow, placement, Seeder(flow.ops, finder), kinds)
+        demand = choose_kernels(analysis, counts)
+        lowering = Lowering(analysis, counts, demand.kernels)
         with tf.control_dependencies([lowering.run()]):
             op = tf.no_op(scope)
     settle_ops(graph.get_operations()[first_op:], placement)
-    registry.register(registry.BuiltPipeline(op, spec, flow, program, placement, lowering.step_counter, lowering.lock))
+    registry.register(
+        registry.BuiltPipeline(
+            op, spec, flow, lowering.program, placement, demand, lowering.step_counter, lowering.lock
+        )
+    )
     return op
 
 

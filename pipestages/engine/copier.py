@@ -1,5 +1,6 @@
 """Copies traced ops to where they really run."""
 
+import copy
 from typing import Any, Dict, Iterable, List, Optional, Sequence
 
 from pipestages import tfcompat
@@ -7,7 +8,7 @@ from pipestages.engine import marks, randomness
 from pipestages.engine.dataflow import Dataflow, Rate, in_order
 from pipestages.engine.effects import PURE, called_functions
 from pipestages.engine.functions import edit_calls, follow_caller, name_under
-from pipestages.engine.kernels import Attributes
+from pipestages.engine.kernels.compiler import Region
 from pipestages.engine.position import Position
 from pipestages.tfcompat import tf
 
@@ -18,21 +19,23 @@ _PASS_THROUGH = ("Identity", "StopGradient", "PreventGradient")
 class Copier:
     """Maps traced tensors to their values at one place in the lowered graph. What it lacks, its parent has.
 
-    `copies` holds, for each traced op, what to wait for to know that it has run.
+    Attributes:
+        copies: for each traced op, what to wait for to know that it has run.
+        region: collects the copies that are to be compiled.
     """
 
-    def __init__(self, flow: Dataflow, seeder: randomness.Seeder, step: tf.Tensor) -> None:
-        self._flow, self._seeder, self._step = flow, seeder, step
+    def __init__(self, flow: Dataflow, seeder: randomness.Seeder, step: tf.Tensor, region: Region) -> None:
+        self._flow, self._seeder, self._step, self.region = flow, seeder, step, region
         self._parent: Optional[Copier] = None
         self._position = Position(copy=0, turn=0, micro_batch=0, lane=0, replica=0)
-        self._attributes: Attributes = {}
         self._values: Dict[tf.Tensor, tf.Tensor] = {}
         self.copies: Dict[tf.Operation, tf.Operation] = {}
 
-    def child(self, position: Optional[Position] = None, attributes: Optional[Attributes] = None) -> "Copier":
-        """A copier for one micro-batch or replica. `attributes` are added to the copies of those ops."""
-        child = Copier(self._flow, self._seeder, self._step)
-        child._parent, child._position, child._attributes = self, position or self._position, attributes or {}
+    def child(self, position: Optional[Position] = None, region: Optional[Region] = None) -> "Copier":
+        """A copier for one micro-batch or replica."""
+        child = copy.copy(self)
+        child._parent, child._position, child.region = self, position or self._position, region or self.region
+        child._values, child.copies = {}, {}
         return child
 
     def bind(self, tensors: Iterable[tf.Tensor], values: Iterable[tf.Tensor]) -> None:
@@ -62,14 +65,14 @@ class Copier:
     def copy(self, op: tf.Operation, after: Sequence[Any] = ()) -> None:
         inputs = self.values(op.inputs)
         waits = list(after) + [self.copies[need] for need in self._flow.after.get(op, ()) if need in self.copies]
-        with tf.control_dependencies(waits):
+        with tf.control_dependencies(waits), self.region.compiling(op in self.region.compiled):
             outputs = self._shortcut(op, inputs, bool(waits))
-            copy = outputs[0].op if outputs else self.remake(op, inputs)
-        self.bind(op.outputs, outputs or copy.outputs)
-        self.copies[op] = copy
+            made = outputs[0].op if outputs else self.remake(op, inputs)
+        self.bind(op.outputs, outputs or made.outputs)
+        self.copies[op] = made
         if self._flow.effects(op) != PURE and any(called_functions(op.node_def)):
             # Waiting for a conditional itself does not wait for its branch, which then need not run at all.
-            self.copies[op] = tf.group(copy, *[tf.identity(tensor) for tensor in copy.outputs])
+            self.copies[op] = tf.group(made, *[tf.identity(tensor) for tensor in made.outputs])
 
     def copy_beside_inputs(self, op: tf.Operation, after: Sequence[Any] = ()) -> None:
         """Copy an op that no stage owns to its own device, or else to that of its largest input."""
@@ -83,6 +86,8 @@ class Copier:
             return [tf.identity(self._position.replica)]
         if meaning is marks.Meaning.SUM:  # only those of a value that all replicas have in common get here
             return [inputs[0] * number]
+        if op.type == "RandomUniform" and op in self.region.compiled:
+            return [self._seeder.compiled_uniform(op, inputs[0], self._base_seed())]
         if op.type == "Identity" and tfcompat.is_ref(inputs[0]):
             return [tf.raw_ops.DeepCopy(x=inputs[0])]  # it would share the buffer that the update changes
         return inputs if op.type in _PASS_THROUGH and not waits and self._flow.rates[op] is not Rate.UPDATE else []
@@ -92,20 +97,33 @@ class Copier:
         node = op.node_def
         for name in set(_DROPPED_ATTRIBUTES) & set(node.attr):
             del node.attr[name]
-        for name, value in self._attributes.get(op, {}).items():
+        for name, value in self.region.attributes.get(op, {}).items():
             node.attr[name].CopyFrom(value)
-        if self._attributes and self._flow.rates[op] is Rate.CONSTANT:
+        if self.region.attributes and self._flow.rates[op] is Rate.CONSTANT:
             node.attr["_XlaCompile"].b = True  # or a cluster would get its shapes and axes as arguments
         if op.type == "BiasAddGrad" and (inputs[0].shape.rank not in (2, 3) or len(inputs[0].op.outputs) > 1):
             inputs = [_kept_from_fusion(op, inputs[0])]
+        if op.type == "MatMul" and self.region.kernels.matmul == "batched" and op not in self.region.compiled:
+            _make_batched(node)
         waits = []
         if self._flow.effects(op).draws:
-            base = randomness.base_seed(self._step, self._position.micro_batch, self._position.replica)
-            waits = self._seeder.seed(op, node, inputs, base)
+            waits = self._seeder.seed(op, node, inputs, self._base_seed())
         moves = [] if self._flow.is_update(op) else [follow_caller(self._flow.trace.devices)]
         edit_calls(node, name_under(tf.get_default_graph().get_name_scope()), *moves)
         with tf.control_dependencies(waits):
             return tfcompat.copy_op(op, node, inputs)
+
+    def _base_seed(self) -> tf.Tensor:
+        return randomness.base_seed(self._step, self._position.micro_batch, self._position.replica)
+
+
+def _make_batched(node: tfcompat.NodeDef) -> None:
+    """oneDNN sends a MatMul to its BLAS routine, which on some processors takes a weight's gradient at half speed."""
+    if node.attr["T"].type == tf.float32.as_datatype_enum:
+        node.op = "BatchMatMulV2"
+        node.attr["adj_x"].b, node.attr["adj_y"].b = node.attr["transpose_a"].b, node.attr["transpose_b"].b
+        for name in {"transpose_a", "transpose_b", "grad_a", "grad_b"} & set(node.attr):
+            del node.attr[name]
 
 
 def _kept_from_fusion(op: tf.Operation, gradient: tf.Tensor) -> tf.Tensor:

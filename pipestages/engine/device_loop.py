@@ -2,14 +2,24 @@
 
 Each device has a loop of its own, and meets the others only where it waits for a channel. So there is no barrier
 between devices, while within one the slots and iterations are chained, which is what bounds the stash.
+
+With spare cores, several iterations are in flight at once. A segment's turns then keep their order only where it shows:
+
+    turn 0   receive ──> compute ──> send, accumulate, write variables
+                v                      v
+    turn 1   receive ──> compute ──> send, accumulate, write variables
+
+All that steers a loop is int32, which TensorFlow keeps in the host's memory even for a GPU.
 """
 
-from typing import Any, Dict, List, Sequence
+from typing import Any, Dict, List, Sequence, Tuple
 
+from pipestages import tfcompat
 from pipestages.engine.copier import Copier
 from pipestages.engine.dataflow import Dataflow
+from pipestages.engine.effects import called_functions
 from pipestages.engine.gradients import Term
-from pipestages.engine.kernels import Kernels
+from pipestages.engine.kernels.compiler import Compiler
 from pipestages.engine.placement import on_any_worker, worker_of
 from pipestages.engine.position import Position
 from pipestages.engine.recorder import Phase
@@ -18,57 +28,73 @@ from pipestages.engine.segments import Key, Program, Segment
 from pipestages.schedule import Kind
 from pipestages.tfcompat import tf
 
+Waits = List[Any]
+
 
 class DeviceLoops:
-    def __init__(self, flow: Dataflow, program: Program, resources: Resources, kernels: Kernels) -> None:
-        self._flow, self._program, self._resources, self._kernels = flow, program, resources, kernels
-        self._placement = resources.placement
+    def __init__(self, flow: Dataflow, program: Program, resources: Resources, compiler: Compiler) -> None:
+        self._flow, self._program, self._resources, self._compiler = flow, program, resources, compiler
+        self._placement, self._in_flight = resources.placement, resources.in_flight
 
-    def run(self, slots: Sequence[Key], rows: tf.Tensor, copy: int, shared: Copier) -> tf.Tensor:
-        """Walk through `rows`. `shared` has what was computed once for this step. The result marks the end."""
+    def run(self, slots: Sequence[Key], rows: tf.Tensor, copy: int, shared: Copier) -> List[tf.Tensor]:
+        """Walk through `rows`. `shared` has what was computed once for this step. The results mark the end."""
 
-        def iteration(row: tf.Tensor, *turns: tf.Tensor) -> List[tf.Tensor]:
-            switches = tf.unstack(tf.gather(rows, row), len(slots))
-            counted: List[tf.Tensor] = []
-            for key, switch, turn in zip(slots, switches, turns):
-                with tf.control_dependencies(counted[-1:]):
-                    switch = tf.identity(switch) if counted else switch
-                counted.append(self._slot(key, switch, turn, copy, shared))
-            with tf.control_dependencies(counted[-1:]):
-                return [row + 1] + counted
+        def iteration(row: tf.Tensor, counts: List[List[tf.Tensor]]) -> List[Any]:
+            switches = tf.unstack(rows[row], len(slots))
+            counted: List[List[tf.Tensor]] = []
+            for key, switch, own in zip(slots, switches, counts):
+                with tf.control_dependencies(counted[-1] if counted and self._in_flight == 1 else []):
+                    is_on = switch > 0
+                with tf.name_scope(str(key)):
+                    counted.append(self._slot(self._program.segments[key], is_on, own, copy, shared))
+            return [row + 1, counted]
 
         with tf.device(self._placement.name(slots[0].stage, copy)):
             length, start = tf.shape(rows)[0], tf.constant(0)
-            return tf.while_loop(
-                lambda row, *_: row < length,
+            _, counts = tf.while_loop(
+                lambda row, _: row < length,
                 iteration,
-                [start] * (len(slots) + 1),
-                parallel_iterations=1,
+                [start, [[start] * min(self._in_flight, 2) for _ in slots]],
+                parallel_iterations=self._in_flight,
                 back_prop=False,
                 name="device",
-            )[0]
+            )
+        return [own[-1] for own in counts]
 
-    def _slot(self, key: Key, switch: tf.Tensor, turn: tf.Tensor, copy: int, shared: Copier) -> tf.Tensor:
-        def run_segment() -> tf.Tensor:
-            segment = self._program.segments[key]
-            with self._kernels.scope(segment) as attributes:
-                at = Position.of(self._placement, copy, turn)
-                with tf.control_dependencies(self._segment(segment, at, shared.child(at, attributes))):
-                    return turn + 1
+    def _slot(
+        self, segment: Segment, is_on: tf.Tensor, counts: List[tf.Tensor], copy: int, shared: Copier
+    ) -> List[tf.Tensor]:
+        """Run `segment` if `is_on`. `counts` are its turns that have begun and, if those may differ, that have ended.
 
-        return tf.cond(switch, run_segment, lambda: turn, name=str(key))
+        A `tf.cond` would pass each weight and accumulator through a Switch of its own, in every iteration. Here only
+        the count does, and every op of the segment waits for that.
+        """
+        switches = [tf.raw_ops.Switch(data=count, pred=is_on) for count in counts]
+        turn = tf.identity(switches[0][1], "turn")
+        with tf.control_dependencies([turn]), self._compiler.region(segment) as region:
+            at = Position.of(self._placement, copy, turn)
+            received, done = self._segment(segment, at, shared.child(at, region), counts[1:])
+            counted = []
+            for waits in [received, received + done + counts[1:]][-len(counts) :]:
+                with tf.control_dependencies(waits):
+                    counted.append(turn + 1)
+            region.finish([count.op for count in counted], turn.op)
+        return [tf.raw_ops.Merge(inputs=[idle, count])[0] for (idle, _), count in zip(switches, counted)]
 
-    def _segment(self, segment: Segment, at: Position, copier: Copier) -> List[Any]:
-        """Return the ops that have to end before the device goes on."""
+    def _segment(self, segment: Segment, at: Position, copier: Copier, earlier: Waits) -> Tuple[Waits, Waits]:
+        """Return the ops that receive, and the others that have to end. `earlier` marks the end of the last turn."""
         received = self._receive(segment, at, copier)
         handles = dict.fromkeys(handle for op in segment.ops for handle in self._flow.variables(op))
         state = [self._resources.state[handle] for handle in handles if handle in self._resources.state]
         copier.bind([one.handle for one in state], [one.stand_ins[at.copy].handle for one in state])
-        swaps = {one.handle: one.swap_in(at) for one in state}
-        effects = self._compute(segment, copier, swaps)
-        with tf.control_dependencies(effects):
-            swapped = [op for one in state for op in one.swap_out(at)]
-        return received + effects + swapped + self._send(segment, at, copier) + self._hand_in(segment, at, copier)
+        with tf.control_dependencies(earlier):
+            swaps = {one.handle: one.swap_in(at) for one in state}
+        done = self._compute(segment, at, copier, swaps, earlier)
+        with tf.control_dependencies(done):
+            done += [op for one in state for op in one.swap_out(at)]
+        done += self._check_indices(segment, at, copier, earlier)
+        with tf.control_dependencies(earlier):
+            return received, done + self._send(segment, at, copier) + self._hand_in(segment, at, copier)
 
     def _receive(self, segment: Segment, at: Position, copier: Copier) -> List[tf.Operation]:
         resources, key = self._resources, segment.key
@@ -87,8 +113,8 @@ class DeviceLoops:
         return [values[0].op for _, values in arrivals]
 
     def _compute(
-        self, segment: Segment, copier: Copier, swaps: Dict[tf.Tensor, List[tf.Operation]]
-    ) -> List[tf.Operation]:
+        self, segment: Segment, at: Position, copier: Copier, swaps: Dict[tf.Tensor, Waits], earlier: Waits
+    ) -> Waits:
         flow, effects = self._flow, []
         for op in segment.ops:
             if op.outputs and copier.has(op.outputs[0]):
@@ -97,11 +123,26 @@ class DeviceLoops:
             after = [swap for handle in state for swap in swaps[handle]]
             if segment.gates.get(op) in copier.copies:
                 after.append(copier.copies[segment.gates[op]])
+            calls = any(called_functions(op.node_def))
+            own = flow.effects(op)
+            is_ordered = bool(state) or own.must_run or bool(earlier and (own.varies or (own.draws and calls)))
             with tf.device(self._own_device(op)):
-                copier.copy(op, after)
-            if state or flow.effects(op).must_run:
+                copier.copy(op, after + (earlier if is_ordered else []))
+            if calls:  # TensorFlow takes it apart, and the parts that use only weights would run in idle turns too
+                made = copier.value(op.outputs[0]).op if op.outputs else copier.copies[op]
+                tfcompat.set_control_inputs(made, list({*made.control_inputs, at.turn.op}))
+            if is_ordered:
                 effects.append(copier.copies[op])
         return effects
+
+    def _check_indices(self, segment: Segment, at: Position, copier: Copier, earlier: Waits) -> Waits:
+        noted = []
+        for check in self._resources.checks[segment.key]:
+            with copier.region.compiling():
+                found = check.examine(copier.values(check.op.inputs))
+            with tf.control_dependencies(earlier), copier.region.compiling(not earlier):
+                noted.append(check.note(found, at.copy))
+        return noted
 
     def _own_device(self, op: tf.Operation) -> str:
         """The device that the user's code asked for inside the stage, if any."""
@@ -129,7 +170,10 @@ class DeviceLoops:
         for share in segment.shares:
             at_once = [term for term in share.terms if term.values.op not in segment.merged]
             terms = [Term(*copier.values(t for t in term if t is not None)) for term in at_once]
-            done += [resources.accumulators[share].add(terms, at, weight)] if terms else []
+            # A function that accumulated would have to wait for the turn before it.
+            is_fused = self._in_flight == 1 and all(term.rows is None for term in terms)
+            with copier.region.compiling(is_fused and all(t.values.op in copier.region.compiled for t in at_once)):
+                done += [resources.accumulators[share].add(terms, at, weight)] if terms else []
         if segment.merged:
             done.append(resources.mergers[key].add(copier, at, done))
         if resources.weight and weight is not None and key.kind is Kind.F:

@@ -12,10 +12,13 @@ from typing import Any, Dict, List, Sequence, Tuple
 from pipestages import tfcompat
 from pipestages.engine.effects import LOOPS, STATELESS_FORMS, EffectFinder
 from pipestages.engine.functions import edit_calls
+from pipestages.engine.kernels.operations import UNIFORM_DTYPES
 from pipestages.engine.storage import Scratch
 from pipestages.tfcompat import FunctionDef, NodeDef, tf
 
 _INT64 = tf.AttrValue(type=tf.int64.as_datatype_enum)
+_PHILOX = 1
+_MIXING_KEY = 0x02461E293EC8F720  # with which TensorFlow's stateless ops turn a seed into a key and a counter
 
 
 class StepCounter:
@@ -58,10 +61,7 @@ class Seeder:
     def seed(self, op: tf.Operation, node: NodeDef, inputs: List[tf.Tensor], base: tf.Tensor) -> List[tf.Operation]:
         """Change `node` and `inputs`, which are to copy `op`. Return the ops that the copy has to wait for."""
         if op.type in STATELESS_FORMS:
-            # As in a plain graph, ops that were given the same seed draw alike: an image and its labels flip together.
-            seeds = chosen_seeds(op)
-            numbers = [] if any(seeds) and seeds[1] != -1 else [self._numbers[op]]
-            inputs.insert(_make_stateless(node), base + self._offset(seeds, *numbers))
+            inputs.insert(_make_stateless(node), self._seed_of(op, base))
             return []
         # Threading a seed through nested functions would change all their signatures. Instead each random op in them
         # finds a variable of its own by name, which is set here.
@@ -83,9 +83,33 @@ class Seeder:
         edit_calls(node, edit)
         return settings
 
+    def compiled_uniform(self, op: tf.Operation, shape: tf.Tensor, base: tf.Tensor) -> tf.Tensor:
+        """The very numbers that `seed` gives a RandomUniform, in ops that XLA can compile.
+
+        XLA's own form mixes its seed and makes floats in other ways. Only its Philox bits are the same as TensorFlow's.
+        """
+        mixed = _philox(
+            [2], tf.constant([_MIXING_KEY], tf.uint64), tf.cast(self._seed_of(op, base), tf.uint64), tf.uint64
+        )
+        key, high = tf.split(mixed, 2)
+        bits = _philox(shape, key, tf.concat([tf.zeros([1], tf.uint64), high], 0), tf.uint32)
+        dtype = op.outputs[0].dtype
+        steps = 2 ** UNIFORM_DTYPES[dtype]
+        return tf.cast(tf.cast(tf.bitwise.bitwise_and(bits, steps - 1), tf.float32) * (1 / steps), dtype)
+
+    def _seed_of(self, op: tf.Operation, base: tf.Tensor) -> tf.Tensor:
+        # As in a plain graph, ops that were given the same seed draw alike: an image and its labels flip together.
+        seeds = chosen_seeds(op)
+        numbers = [] if any(seeds) and seeds[1] != -1 else [self._numbers[op]]
+        return base + self._offset(seeds, *numbers)
+
     def _offset(self, seeds: Tuple[int, int], *numbers: int) -> tf.Tensor:
         text = repr((seeds if any(seeds) else self._unseeded, numbers))
         return tf.constant([int(hashlib.sha256(text.encode()).hexdigest()[:15], 16), 0], tf.int64)
+
+
+def _philox(shape: Any, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.raw_ops.StatelessRandomUniformFullIntV2(shape=shape, key=key, counter=counter, alg=_PHILOX, dtype=dtype)
 
 
 def _keep_draws_in_order(node: NodeDef) -> None:

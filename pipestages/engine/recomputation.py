@@ -1,10 +1,12 @@
 """Trades memory for time: a backward segment redoes forward ops instead of having their outputs stashed."""
 
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Set
 
 from pipestages.engine import marks
 from pipestages.engine.dataflow import Dataflow, in_order
 from pipestages.engine.homes import GradientStages, joins_replicas
+from pipestages.engine.kernels.operations import ELEMENTWISE, VIEWS
+from pipestages.engine.kernels.stash import worth_redoing
 from pipestages.engine.segments import Key, Segment
 from pipestages.options import RecomputationMode
 from pipestages.schedule import Kind, PipelineSchedule
@@ -13,9 +15,11 @@ from pipestages.tfcompat import tf
 
 
 class Recomputer:
-    def __init__(self, flow: Dataflow, spec: PipelineSpec) -> None:
+    """Redoes whole stages where the user asks for it, and elsewhere what is cheap among the `compiled` ops."""
+
+    def __init__(self, flow: Dataflow, spec: PipelineSpec, compiled: Set[tf.Operation]) -> None:
         mode = spec.recomputation.mode
-        self._flow = flow
+        self._flow, self._compiled = flow, compiled
         self._keeps_checkpoints = mode is RecomputationMode.RecomputeAndBackpropagateInterleaved or (
             mode is RecomputationMode.Auto and spec.schedule is PipelineSchedule.Sequential
         )
@@ -32,24 +36,46 @@ class Recomputer:
 
     def extend(self, segment: Segment, homes: Dict[tf.Operation, Key], stages: GradientStages) -> None:
         """Put each forward op that `segment` needs just before its first use, behind the latest gradient op."""
-        if segment.key.kind is Kind.F or not self._stages[segment.key.stage]:
+        stage = segment.key.stage
+        if segment.key.kind is Kind.F or not (self._stages[stage] or self._compiled):
             return
-        redone = self._redone[segment.key.stage]
+        redone = self._redone[stage]
+        chosen = None if self._stages[stage] else self._cheap_to_redo(segment, homes)
 
         def missing(op: tf.Operation) -> List[tf.Operation]:
-            return [t.op for t in op.inputs if t.op not in redone and self._can_redo(t.op, homes, segment.key.stage)]
+            absent = [tensor.op for tensor in op.inputs if tensor.op not in redone]
+            return [one for one in absent if (self._can_redo(one, homes, stage) if chosen is None else one in chosen)]
 
         ops: List[tf.Operation] = []
         gate: Optional[tf.Operation] = None
         for op in segment.ops:
             for forward in [] if joins_replicas(self._flow, op) else in_order(missing(op), missing):
-                if gate is not None and not any(tensor.op in segment.gates for tensor in forward.inputs):
+                if (
+                    gate is not None
+                    and chosen is None
+                    and not any(tensor.op in segment.gates for tensor in forward.inputs)
+                ):
                     segment.gates[forward] = gate
                 redone[forward] = segment.key
                 ops.append(forward)
             ops.append(op)
             gate = op if stages.get(op) is not None else gate
         segment.ops = ops
+
+    def _cheap_to_redo(self, segment: Segment, homes: Dict[tf.Operation, Key]) -> Set[tf.Operation]:
+        stage, redone = segment.key.stage, self._redone[segment.key.stage]
+        # What an op outside the compiled functions takes would have to be written out all the same.
+        whole = {tensor.op for op in segment.ops if op not in self._compiled for tensor in op.inputs}
+
+        def is_stashed(tensor: tf.Tensor) -> bool:
+            return tensor.op in homes and homes[tensor.op].kind is Kind.F and tensor.op not in redone
+
+        def is_cheap(op: tf.Operation) -> bool:
+            fuses = op in self._compiled and (op.type in VIEWS or (op.type in ELEMENTWISE and op not in whole))
+            is_sized = all(tensor.shape.is_fully_defined() for tensor in (*op.inputs, *op.outputs))
+            return fuses and is_sized and op not in redone and self._can_redo(op, homes, stage)
+
+        return worth_redoing((tensor for op in segment.ops for tensor in op.inputs), is_cheap, is_stashed)
 
     def _can_redo(self, op: tf.Operation, homes: Dict[tf.Operation, Key], stage: int) -> bool:
         """Random ops are seeded, so they repeat their draw. Whatever has an effect, or saw one, runs only once."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, List
 
+from pipestages.engine.sessions import Demand
 from pipestages.tfcompat import tf
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class BuiltPipeline:
     flow: "Dataflow"
     program: "Program"
     placement: "Placement"
+    demand: Demand
     step_counter: "StepCounter"
     lock: "Lock"
 

@@ -1,15 +1,20 @@
 """Everything that a lowered pipeline keeps between segments, made once, outside its loops."""
 
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+import itertools
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from pipestages.engine.accumulators import Accumulator, Reduction
 from pipestages.engine.collectors import Collector, LastValues, PaddedSumCollector, SumCollector
+from pipestages.engine.copier import Copier
 from pipestages.engine.couriers import Couriers
 from pipestages.engine.dataflow import Dataflow
 from pipestages.engine.exchange import Exchange
+from pipestages.engine.kernels.checks import IndexCheck
+from pipestages.engine.kernels.operations import INDEXED
 from pipestages.engine.marks import Enqueue
 from pipestages.engine.merging import Merger
-from pipestages.engine.segments import Key, Program, Share
+from pipestages.engine.placement import Placement
+from pipestages.engine.segments import Key, Program, Segment, Share
 from pipestages.engine.state import StageVariable
 from pipestages.engine.storage import Stash, channel
 from pipestages.options import OutfeedMode, ReductionMethod
@@ -23,6 +28,19 @@ class Link(NamedTuple):
     queue: Any
 
 
+class Depths(NamedTuple):
+    """How far ahead things may run, in turns.
+
+    Attributes:
+        slack: bounds the channels where no backward pass holds the earlier stages back.
+        prefetch: bounds the infeed's channel.
+    """
+
+    slack: Optional[int]
+    prefetch: int
+    in_flight: int
+
+
 class Resources:
     """
     Attributes:
@@ -30,13 +48,14 @@ class Resources:
         links: for each link, each copy's two ends.
         weight: the sum of `loss_weight`, under a mean reduction.
         exchanges: by the segment that hands in the inputs.
+        checks: for each segment, those of its compiled ops that take indices.
     """
 
     def __init__(
-        self, flow: Dataflow, program: Program, reduction: Reduction, slack: Optional[int], prefetch: int
+        self, flow: Dataflow, program: Program, reduction: Reduction, depths: Depths, compiled: Set[tf.Operation]
     ) -> None:
-        """`slack` bounds the channels, in turns, where no backward pass holds the earlier stages back."""
-        self.placement, self.count = reduction.placement, reduction.count
+        self.placement, self.count, self.in_flight = reduction.placement, reduction.count, depths.in_flight
+        slack, prefetch = depths.slack, depths.prefetch
         placement, trace, segments = self.placement, flow.trace, program.segments
         copies = range(placement.copies)
         self.feeds = [channel(trace.elements, placement.name(0, copy), prefetch) for copy in copies if trace.elements]
@@ -46,7 +65,8 @@ class Resources:
             if placement.stage_devices[source.stage] != placement.stage_devices[target.stage]:
                 self.links[source, target] = [self._link(tensors, source, target, copy, slack or -1) for copy in copies]
             elif tensors:
-                stashes = [Stash(tensors, placement.name(target.stage, copy)) for copy in copies]
+                kind = Stash if self.in_flight == 1 else channel  # whose reader may come first
+                stashes = [kind(tensors, placement.name(target.stage, copy)) for copy in copies]
                 self.links[source, target] = [Link(stash, stash) for stash in stashes]
         self.accumulators: Dict[Share, Accumulator] = {
             share: Accumulator(
@@ -70,6 +90,7 @@ class Resources:
         self.latest = {
             key: LastValues(s.latest, self.count, key.stage, placement) for key, s in segments.items() if s.latest
         }
+        self.checks = {key: _index_checks(flow, segment, placement, compiled) for key, segment in segments.items()}
         homes = {enqueue: key for key, segment in segments.items() for enqueue in segment.enqueues}
         self.outfeeds = {enqueue: self._collector(enqueue, homes.get(enqueue)) for enqueue in trace.notes.enqueues}
 
@@ -95,10 +116,27 @@ class Resources:
         others += self.mergers.values()
         return [queue.clear() for queue in queues] + [op for holder in others for op in holder.begin_run()]
 
-    def begin_step(self) -> List[tf.Operation]:
-        accumulators = list(self.accumulators.values()) + ([self.weight] if self.weight else [])
-        others = [*self.state.values(), *self.outfeeds.values()]
-        return [op for one in accumulators for op in one.reset()] + [op for one in others for op in one.begin_step()]
+    def begin_step(self, shared: Copier) -> List[tf.Operation]:
+        sums: List[Any] = [*self.accumulators.values(), *itertools.chain(*self.checks.values())]
+        with shared.region.compiling():
+            resets = [op for one in sums + ([self.weight] if self.weight else []) for op in one.reset()]
+        resets += [op for handle, one in self.state.items() for op in one.begin_step(shared.value(handle))]
+        return resets + [op for one in self.outfeeds.values() for op in one.begin_step()]
+
+    def verdicts(self) -> List[tf.Operation]:
+        """Ops that fail if a compiled op met a bad index in this step."""
+        verdicts = []
+        for key, checks in self.checks.items():
+            with tf.name_scope(f"stage_{key.stage}"):
+                verdicts += [op for check in checks for op in check.verdicts()]
+        return verdicts
+
+
+def _index_checks(
+    flow: Dataflow, segment: Segment, placement: Placement, compiled: Set[tf.Operation]
+) -> List[IndexCheck]:
+    ops = [op for op in segment.ops if op in compiled and op.type in INDEXED]
+    return [IndexCheck(op, flow.place_of(op), placement.of_stage(segment.key.stage)) for op in ops]
 
 
 def _accumulated(total: tf.Tensor, is_weighted: bool) -> tf.TensorSpec:

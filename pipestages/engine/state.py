@@ -23,9 +23,10 @@ class StageVariable:
         folded = tf.TensorShape([placement.fold]).concatenate(shape)
         self._lanes = [Scratch("lanes", self._dtype, folded, device) for device in devices if placement.fold > 1]
 
-    def begin_step(self) -> List[tf.Operation]:
+    def begin_step(self, handle: tf.Tensor) -> List[tf.Operation]:
+        """Give every stand-in the value of `handle`, which is the variable's own except in a trial."""
         with tf.device(self.handle.device):
-            value = tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self._dtype)
+            value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=self._dtype)
             if not self._lanes:
                 return [stand_in.assign(value) for stand_in in self.stand_ins]
             folded = tf.broadcast_to(value, tf.concat([[self._placement.fold], tf.shape(value)], 0))

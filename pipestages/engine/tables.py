@@ -69,7 +69,7 @@ class Tables:
         self.trains = any(key.kind is not Kind.F for key in program.segments)
 
     def rows(self, count: Union[int, tf.Tensor]) -> Dict[int, tf.Tensor]:
-        """For each logical device, a boolean matrix of iterations by slots."""
+        """For each logical device, a matrix of iterations by slots, with 1 where the slot runs and otherwise 0."""
         if isinstance(count, int):
             arrays: Sequence[tf.Tensor] = self._encode(count)
         else:
@@ -77,7 +77,7 @@ class Tables:
             arrays = tfcompat.pure_call(lambda n: encode(int(n)), [count], [tf.bool, tf.int32] * len(self.slots))
         rows = {}
         for (device, slots), kept, blocks in zip(self.slots.items(), arrays[0::2], arrays[1::2]):
-            rows[device] = expand(tf.reshape(kept, [-1, len(slots)]), blocks)
+            rows[device] = expand(tf.reshape(tf.cast(kept, tf.int32), [-1, len(slots)]), blocks)
         return rows
 
     def _encode(self, count: int) -> List[np.ndarray]:

@@ -68,7 +68,8 @@ class Update:
                 if op in self._group_sums and op not in differing:
                     self._common.bind(op.outputs, [self._group_result(op, 0)])
                 elif op in self._gradients and op not in differing:
-                    self._common.bind(op.outputs, [self._total(self._gradients[op], None)])
+                    with self._common.region.compiling():
+                        self._common.bind(op.outputs, [self._total(self._gradients[op], None)])
                 elif op not in differing:
                     waits = any(need in differing or need in self._group_sums for need in flow.after[op])
                     reads.copy(op, passes if waits else [])

@@ -81,7 +81,7 @@ class Weights:
             dtype, shape = handle.op.get_attr("dtype"), tf.TensorShape(handle.op.get_attr("shape"))
             mirror = self._mirrors[handle, device] = Scratch("mirror", dtype, shape, device)
             with tf.device(handle.device):
-                value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+                value = tf.raw_ops.ReadVariableOp(resource=self._copiers[0].value(handle), dtype=dtype)
             self.mirrored.append(mirror.assign(value))
         return self._mirrors[handle, device]
 

@@ -1,0 +1,1 @@
+"""Which ops XLA compiles, and how they become functions. `engine/tuning` chooses among the ways."""

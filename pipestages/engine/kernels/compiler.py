@@ -1,0 +1,99 @@
+"""Carries out a choice of `Kernels` while a pipeline is lowered."""
+
+import contextlib
+from typing import Dict, Iterator, List, Optional, Set
+
+from pipestages import tfcompat
+from pipestages.engine.dataflow import Dataflow
+from pipestages.engine.kernels import operations
+from pipestages.engine.kernels.clustering import WORTH_FUSING, Attributes, cluster_attributes
+from pipestages.engine.kernels.outlining import Outliner
+from pipestages.engine.segments import Segment
+from pipestages.kernels import Kernels
+from pipestages.spec import PipelineSpec
+from pipestages.tfcompat import tf
+
+
+class Compiler:
+    """
+    Attributes:
+        compiled: the traced ops whose copies go into compiled functions.
+    """
+
+    def __init__(self, flow: Dataflow, spec: PipelineSpec, kernels: Kernels) -> None:
+        self.kernels, self._flow = kernels, flow
+        self._with_varying_shapes = bool(spec.jit) and not spec.dynamic_shapes
+        self.compiled: Set[tf.Operation] = set()
+        if kernels.xla != "none" and not tfcompat.IS_TF1:
+            self.compiled = operations.compilable_ops(flow, self._with_varying_shapes)
+        if kernels.xla == "elementwise":
+            kept = {*operations.CONTRACTIONS, *operations.INDEXED, *operations.VARIABLE_ACCESSES, "RandomUniform"}
+            self.compiled = {op for op in self.compiled if op.type not in kept}
+
+    @contextlib.contextmanager
+    def region(self, segment: Optional[Segment] = None) -> Iterator["Region"]:
+        """The place to lower one segment, or without one a step's own ops."""
+        marked: Attributes = {}
+        if tfcompat.IS_TF1 and segment is not None:
+            marked = cluster_attributes(self._flow, segment, str(self.kernels.xla), self._with_varying_shapes)
+        others = {"_XlaCompile": tf.AttrValue(b=False)} if marked else {}
+        with tfcompat.attribute_scope(tf.get_default_graph(), others):
+            yield Region(self, marked)
+
+
+class Region:
+    """Collects the lowered ops that may be compiled, and at the end replaces them with calls.
+
+    Attributes:
+        attributes: to add to the copies of these traced ops.
+    """
+
+    def __init__(self, compiler: Compiler, attributes: Attributes) -> None:
+        self.kernels, self.compiled, self.attributes = compiler.kernels, compiler.compiled, attributes
+        self._graph = tf.get_default_graph()
+        self._first, self._context = self._graph.version + 1, tfcompat.control_flow_context(self._graph)
+        self._spans: List[range] = []
+
+    @contextlib.contextmanager
+    def compiling(self, allowed: bool = True) -> Iterator[None]:
+        """The ops made inside may be compiled."""
+        first = self._graph.version
+        yield
+        if allowed and self.compiled:
+            self._spans.append(range(first, self._graph.version))
+
+    def finish(self, ends: List[tf.Operation], gate: Optional[tf.Operation] = None) -> None:
+        """Compile what `ends` need, which must not be compiled themselves. Each call waits for `gate`."""
+        if not self._spans:
+            return
+        every, is_whole = self._graph.get_operations(), self.kernels.xla == "all"
+        candidates: Dict[tf.Operation, str] = {}
+        for op in (every[number] for span in self._spans for number in span):
+            device = _device_of(op)
+            is_here = tfcompat.control_flow_context(op) is self._context
+            is_wanted = is_whole or op.type not in operations.VARIABLE_ACCESSES
+            if is_here and is_wanted and device is not None and operations.has_xla_form(op):
+                candidates[op] = device
+        Outliner(ends, self._first, candidates, not is_whole).run(_has_work if is_whole else _gains_from_fusion, gate)
+
+
+def _device_of(op: tf.Operation) -> Optional[str]:
+    """Where a function with `op` has to run. None if its variable might end up elsewhere, out of XLA's reach."""
+    handles = [tfcompat.outside_loops(tensor) for tensor in op.inputs if tensor.dtype == tf.resource]
+    if not handles:
+        return op.device
+    if op.type not in operations.VARIABLE_ACCESSES or any(handle.op.type != "VarHandleOp" for handle in handles):
+        return None
+    device = handles[0].device
+    # TensorFlow keeps variables of other dtypes on the host, or may.
+    stays = [h.op.get_attr("dtype").is_floating or (device and h.op.get_attr("dtype") == tf.int64) for h in handles]
+    return device if all(stays) and op.device in ("", device) and all(h.device == device for h in handles) else None
+
+
+def _has_work(ops: List[tf.Operation]) -> bool:
+    return any(op.type not in operations.VIEWS and op.type != "NoOp" for op in ops)
+
+
+def _gains_from_fusion(ops: List[tf.Operation]) -> bool:
+    tensors = [[*op.inputs, *op.outputs] for op in ops]
+    return sum(any((t.shape.num_elements() or 0) >= WORTH_FUSING for t in own) for own in tensors) > 1

@@ -1,0 +1,5 @@
+"""Chooses a pipeline's kernels and threads: by rule, or on a CPU by timing its own segments."""
+
+from pipestages.engine.tuning.choice import choose_kernels
+
+__all__ = ["choose_kernels"]

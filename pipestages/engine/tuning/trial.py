@@ -1,0 +1,111 @@
+"""Runs a pipeline's micro-batches in a graph and a session of their own, on made-up weights and data.
+
+The segments, the schedule, the channels and the threads are the real ones. Nothing of the user's is read or written:
+an op with any effect beyond variables is left out, and made-up values stand for its results.
+"""
+
+import time
+from typing import Any, Dict, List
+
+from pipestages import tfcompat
+from pipestages.engine.copier import Copier
+from pipestages.engine.dataflow import Dataflow, Rate
+from pipestages.engine.effects import called_functions
+from pipestages.engine.lower import Analysis, Counts, Lowering
+from pipestages.engine.sessions import Demand, configure
+from pipestages.engine.storage import Scratch
+from pipestages.kernels import Kernels
+from pipestages.tfcompat import tf
+
+
+class CannotImitate(Exception):
+    """A tensor has no shape or dtype from which to make up a value."""
+
+
+class Trial:
+    def __init__(self, analysis: Analysis, count: int, kernels: Kernels, demand: Demand) -> None:
+        self.kernels = kernels
+        with tf.Graph().as_default() as graph, tfcompat.control_flow_version(1):
+            imitations = _Imitations(analysis.flow)
+            readers = [imitations] if analysis.flow.trace.elements else []
+            self._step = Lowering(analysis, Counts(count, 1), kernels).without_update(imitations.copier, readers)
+        self._session = tf.Session(graph=graph, config=configure(tf.ConfigProto(), [demand]))
+        self._session.run(imitations.initializers)
+
+    def seconds(self) -> float:
+        start = time.perf_counter()
+        self._session.run(self._step)
+        return time.perf_counter() - start
+
+    def close(self) -> None:
+        self._session.close()
+
+
+class _Imitations:
+    """Made-up values for the tensors that come from outside the step. It also serves as the infeed's reader."""
+
+    device = ""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self._flow = flow
+        self._values: Dict[tf.Tensor, tf.Tensor] = {}
+        self.initializers: List[tf.Operation] = []
+
+    def copier(self, *arguments: Any) -> Copier:
+        copier = _TrialCopier(*arguments)
+        copier.imitations = self
+        return copier
+
+    def next_element(self) -> List[tf.Tensor]:
+        return [self.of(tensor) for tensor in self._flow.trace.elements]
+
+    def of(self, tensor: tf.Tensor) -> tf.Tensor:
+        if tensor not in self._values:
+            with tf.init_scope(), tf.device(None):
+                self._values[tensor] = self._make(tensor)
+        return self._values[tensor]
+
+    def _make(self, tensor: tf.Tensor) -> tf.Tensor:
+        op = tensor.op
+        if op.type == "VarHandleOp":
+            return self._variable(op.get_attr("dtype"), tf.TensorShape(op.get_attr("shape")), op.device).handle
+        known = None if tensor.dtype.is_floating else tf.get_static_value(tensor)
+        if known is not None:
+            return tf.constant(known, tensor.dtype)
+        # From a variable, or TensorFlow would fold what is computed from it.
+        value = self._variable(tensor.dtype.base_dtype, tensor.shape, "").read()
+        value.set_shape(tensor.shape)
+        return value
+
+    def _variable(self, dtype: tf.DType, shape: tf.TensorShape, device: str) -> Scratch:
+        if not shape.is_fully_defined() or dtype in (tf.resource, tf.variant):
+            raise CannotImitate
+        variable = Scratch("imitation", dtype, shape, device)
+        # Zero is a valid index and label. Floats differ, so that they lie on pages of their own, as real ones do.
+        value = tf.cast(tf.random.uniform(shape, 0.0, 0.01), dtype) if dtype.is_floating else tf.zeros(shape, dtype)
+        self.initializers.append(variable.assign(value))
+        return variable
+
+
+class _TrialCopier(Copier):
+    imitations: _Imitations
+
+    def value(self, tensor: tf.Tensor) -> tf.Tensor:
+        if self._parent is None and not self.has(tensor) and self._flow.rates.get(tensor.op, Rate.RUN) is Rate.RUN:
+            return self.imitations.of(tensor)
+        return super().value(tensor)
+
+    def copy(self, op: tf.Operation, after: Any = ()) -> None:
+        effects = self._flow.effects(op)
+        calls = any(called_functions(op.node_def)) or tfcompat.function_definition(op.graph, op.type) is not None
+        is_harmless = not (
+            effects.acts or calls or op.type.startswith("PyFunc") or (effects.varies and not effects.writes)
+        )
+        if is_harmless:
+            return super().copy(op, after)
+        # It still waits for its inputs, which would otherwise not be computed.
+        inputs = self.values(tensor for tensor in op.inputs if tensor.dtype not in (tf.resource, tf.variant))
+        with tf.control_dependencies([*inputs, *after]):
+            self.copies[op] = tf.no_op()
+            used = [tensor for tensor in op.outputs if tensor.consumers()]
+            self.bind(used, [tf.identity(self.imitations.of(tensor)) for tensor in used])
