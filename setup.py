@@ -11,6 +11,7 @@ EXTRAS = {
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
 EXTRAS["test"] = EXTRAS["all"] + ["pytest", "pytest-xdist", "hypothesis"]
+EXTRAS["gpu"] = ['tensorflow[and-cuda]; sys_platform == "linux" and python_version >= "3.9"']  # several GB
 EXTRAS["lint"] = ["ruff", "mypy", "types-PyYAML", "types-tqdm"]
 EXTRAS["peer"] = ["torch==2.13.0"]
 

@@ -5,16 +5,25 @@ import importlib
 from typing import Dict, Iterable, List
 
 from benchmarks import efficiency, scaling, speed
-from benchmarks.contenders import DEFAULT_LOOP, ENGINE, PEER, TUNED_LOOP, UNMERGED
+from benchmarks.contenders import COMPILED_TORCH, DEFAULT_LOOP, ENGINE, MERGED, PEER, TORCH_LOOP, TUNED_LOOP, XLA_LOOP
 from benchmarks.reporting import print_table
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, suits_this_machine
 
-OTHERS = {"peer": PEER, "default": DEFAULT_LOOP, "tuned": TUNED_LOOP}
+OTHERS = {
+    "peer": PEER,
+    "default": DEFAULT_LOOP,
+    "tuned": TUNED_LOOP,
+    "xla": XLA_LOOP,
+    "torch-loop": TORCH_LOOP,
+    "torch-compile": COMPILED_TORCH,
+}
 TABLES = ["speed", "merging", "efficiency", "scaling", "waiting", "projection"]
 
 
 def _print_speeds(arguments: argparse.Namespace) -> None:
     names = [ENGINE] + [OTHERS[name] for name in arguments.against]
+    if any(WORKLOADS[name].needs_gpu for name in arguments.workloads):
+        names = [name for name in names if name != PEER]  # its stages are processes, which need a GPU each
     results: Dict[str, Dict[str, List[float]]] = {}
 
     def rows() -> Iterable[List[str]]:
@@ -30,16 +39,17 @@ def _print_speeds(arguments: argparse.Namespace) -> None:
 
 
 def _print_merging(arguments: argparse.Namespace) -> None:
-    names, merging = [ENGINE, UNMERGED], [WORKLOADS[name] for name in arguments.workloads if WORKLOADS[name].merged > 1]
+    names, merging = [MERGED, ENGINE], [WORKLOADS[name] for name in arguments.workloads if WORKLOADS[name].merged > 1]
     rows = (speed.row(one, names, speed.measure(one, names, arguments.rounds, arguments.seconds)) for one in merging)
     print_table(["workload", "samples/s", "against itself without merging"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    suited = [name for name, workload in WORKLOADS.items() if suits_this_machine(workload)]
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--against", nargs="+", choices=OTHERS, default=list(OTHERS), help="the peer needs torch")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=suited)
+    parser.add_argument("--against", nargs="+", choices=OTHERS, default=list(OTHERS), help="three of them need torch")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each contender in each round")
     parser.add_argument("--chart", metavar="FILE", help="also draw the speeds")

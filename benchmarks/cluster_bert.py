@@ -7,7 +7,7 @@ import numpy as np
 
 import bert
 import pipestages as ps
-from benchmarks import bert_mini
+from benchmarks import bert_data
 from benchmarks.workloads import TOKENS, Workload
 from pipestages.tfcompat import tf
 
@@ -19,9 +19,9 @@ OPTIONS = {
     "num_attention_heads": 12,
     "intermediate_size": 3072,
     "seq_length": TOKENS,
-    "max_predictions_per_seq": bert_mini.MASKED,
-    "max_position_embeddings": bert_mini.POSITIONS,
-    "vocab_size": bert_mini.VOCABULARY,
+    "max_predictions_per_seq": bert_data.MASKED,
+    "max_position_embeddings": bert_data.POSITIONS,
+    "vocab_size": bert_data.VOCABULARY,
     "micro_batch_size": 1,
     "gradient_accumulation_count": 4,
     "optimizer": "adamw",
@@ -32,7 +32,7 @@ OPTIONS = {
 
 
 def prepare(workload: Workload) -> Callable[[], float]:
-    fields = bert_mini.fields(replace(workload, micro_batch=OPTIONS["micro_batch_size"]))
+    fields = bert_data.fields(replace(workload, micro_batch=OPTIONS["micro_batch_size"]))
     with tf.Graph().as_default():
         tf.set_random_seed(1)
         infeed, outfeed = ps.InfeedQueue(tf.data.Dataset.from_tensor_slices(fields).repeat()), ps.OutfeedQueue()

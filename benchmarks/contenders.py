@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Dict, List, Sequence, Tuple
 
 from benchmarks.trials import CHOSE
-from benchmarks.workloads import DEVICES, Workload
+from benchmarks.workloads import Workload
 
-ENGINE, ONE_CORE, UNMERGED = "pipestages", "one core", "unmerged"
-PEER, DEFAULT_LOOP, TUNED_LOOP = "torch", "default loop", "tuned loop"
+ENGINE, ONE_CORE, MERGED = "pipestages", "one core", "merged"
+PEER, DEFAULT_LOOP, TUNED_LOOP, XLA_LOOP = "torch", "default loop", "tuned loop", "XLA loop"
+TORCH_LOOP, COMPILED_TORCH = "torch loop", "torch.compile"
 _TUNED = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_OVERRIDE_GLOBAL_THREADPOOL": "1"}  # the latter lets it try several pools
 # Loopback only; and an allocator that keeps its pages, which makes the peer faster.
 _PEER = {"GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
@@ -60,13 +61,18 @@ def start(name: str, workload: Workload, folder: Path) -> Contender:
     log = folder / f"{workload.name} {name}.log"
     if name == PEER:
         meeting = json.dumps(str(folder / workload.name))
-        commands = [["benchmarks.peer:prepare", workload.name, str(rank), meeting] for rank in range(DEVICES)]
+        commands = [["benchmarks.peer:prepare", workload.name, str(rank), meeting] for rank in range(workload.devices)]
         return Contender(name, commands, _PEER, log)
     target, variables = {
         ENGINE: ("benchmarks.engine:prepare", {}),
         ONE_CORE: ("benchmarks.engine:prepare_one_core", {}),
-        UNMERGED: ("benchmarks.engine:prepare_unmerged", {}),
+        MERGED: ("benchmarks.engine:prepare_merged", {}),
         DEFAULT_LOOP: ("benchmarks.plain_loop:prepare_default", {}),
+        XLA_LOOP: ("benchmarks.plain_loop:prepare_compiled", {}),
+        TORCH_LOOP: ("benchmarks.torch_loop:prepare", _PEER),
+        COMPILED_TORCH: ("benchmarks.torch_loop:prepare_compiled", _PEER),
         TUNED_LOOP: ("benchmarks.plain_loop:prepare_tuned", _TUNED),
     }[name]
-    return Contender(name, [[target, workload.name]], variables, log)
+    # The contenders share a GPU, and a workload for the CPU is the same with and without one.
+    devices = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if workload.needs_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    return Contender(name, [[target, workload.name]], {**variables, **devices}, log)

@@ -8,7 +8,7 @@ from typing import List
 
 from benchmarks import speed
 from benchmarks.contenders import ENGINE, ONE_CORE
-from benchmarks.workloads import DEVICES, TOKENS, WIDTH, Workload, device_mapping
+from benchmarks.workloads import DEVICES, Workload, device_mapping
 from pipestages.schedule import build_schedule, simulate
 
 HEADER = ["workload", "against one core", "ideal", "share of the ideal", "GFLOP/s", "peak", "share of the peak"]
@@ -25,8 +25,9 @@ def peak() -> float:
 
 def transformer_operations(workload: Workload) -> float:
     """The floating-point operations of one example's matrix products. The first layer's input needs no gradient."""
-    layer = 2 * TOKENS * (12 * WIDTH**2 + 2 * TOKENS * WIDTH)
-    return 3 * workload.layers * layer - 2 * TOKENS * 3 * WIDTH**2
+    tokens, width = workload.tokens, workload.width
+    layer = 2 * tokens * (12 * width**2 + 2 * tokens * width)
+    return 3 * workload.layers * layer - 2 * tokens * 3 * width**2
 
 
 def row(workload: Workload, rounds: int, seconds: float) -> List[str]:

@@ -1,6 +1,7 @@
-"""The contender under test: `ps.pipeline` in a `ps.Session`, with only the settings that its workload names."""
+"""The contender under test: `ps.pipeline` in a `ps.Session`, with every setting at its default."""
 
 import os
+import sys
 from dataclasses import replace
 from typing import Any, Callable, Optional, Sequence, Tuple
 
@@ -8,11 +9,12 @@ import numpy as np
 
 import pipestages as ps
 from benchmarks import tf_models
+from benchmarks.trials import CHOSE
 from benchmarks.workloads import Workload, device_mapping
 from pipestages.tfcompat import tf
 
 
-def build(workload: Workload, model: tf_models.Model, mapping: Sequence[int]) -> Tuple[Any, Any]:
+def build(workload: Workload, model: tf_models.Model, mapping: Sequence[int], **options: Any) -> Tuple[Any, Any]:
     """Return the infeed's initializer, and the step's summed loss."""
     infeed, outfeed = ps.InfeedQueue(model.dataset), ps.OutfeedQueue()
     op = ps.pipeline(
@@ -23,17 +25,19 @@ def build(workload: Workload, model: tf_models.Model, mapping: Sequence[int]) ->
         accumulate_outfeed=True,
         device_mapping=list(mapping),
         pipeline_schedule=workload.schedule,
-        merge_weight_gradients=workload.merged,
+        precision=ps.PrecisionPolicy.parse("bfloat16") if workload.bfloat16 else None,
+        **options,
     )
+    print(f"{CHOSE}{ps.kernels_of(op)}", file=sys.stderr)
     with tf.control_dependencies([op]):
         return infeed.initializer, tf.nest.flatten(outfeed.dequeue())[0]
 
 
-def prepare(workload: Workload, mapping: Optional[Sequence[int]] = None) -> Callable[[], float]:
-    mapping = mapping or device_mapping(workload.schedule)
+def prepare(workload: Workload, mapping: Optional[Sequence[int]] = None, **options: Any) -> Callable[[], float]:
+    mapping = mapping or device_mapping(workload.schedule, workload.devices)
     with tf.Graph().as_default():
         model = tf_models.model(workload, mapping)
-        initializer, losses = build(workload, model, mapping)
+        initializer, losses = build(workload, model, mapping, **options)
         session = ps.Session()
         model.initialise(session)
         session.run(initializer)
@@ -46,5 +50,5 @@ def prepare_one_core(workload: Workload) -> Callable[[], float]:
     return prepare(replace(workload, schedule="Sequential"), [0, 0])
 
 
-def prepare_unmerged(workload: Workload) -> Callable[[], float]:
-    return prepare(replace(workload, merged=1))
+def prepare_merged(workload: Workload) -> Callable[[], float]:
+    return prepare(workload, merge_weight_gradients=workload.merged)

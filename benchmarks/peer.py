@@ -8,31 +8,41 @@ from torch import distributed, nn
 from torch.distributed import pipelining
 
 from benchmarks import torch_bert, torch_layers, torch_resnet, trials
-from benchmarks.workloads import DEVICES, HALVES, LOOP, V, Workload
+from benchmarks.workloads import Workload, device_mapping
 
+# Each with the schedule of ours that maps stages to devices alike.
 SCHEDULES = {
-    "1F1B": HALVES,
-    "GPipe": HALVES,
-    "Interleaved1F1B": LOOP,
-    "InterleavedZeroBubble": LOOP,
-    "ZBVZeroBubble": V,
+    "1F1B": "Interleaved",
+    "GPipe": "GPipe",
+    "Interleaved1F1B": "Looped",
+    "InterleavedZeroBubble": "Looped",
+    "ZBVZeroBubble": "ZeroBubbleV",
 }
 FOR_INFERENCE = ["GPipe", "Interleaved1F1B"]  # the others differ from these only in the backward pass
 
 
 class Chain(nn.Sequential):
-    def forward(self, *values: Any) -> Any:
-        for layer in self:
+    @staticmethod
+    def through(layers: Any, *values: Any) -> Any:
+        for layer in layers:
             result = layer(*values)
             values = result if isinstance(result, tuple) else (result,)
+        return result
+
+    def forward(self, *values: Any) -> Any:
+        result = self.through(self, *values)
+        values = result if isinstance(result, tuple) else (result,)
         # The zero-bubble schedules detach outputs in place, which a view does not allow. This copies nothing.
         values = tuple(torch.ops.aten._unsafe_view(one, one.shape) if one._is_view() else one for one in values)
         return values if isinstance(result, tuple) else values[0]
 
 
+def torch_model(workload: Workload) -> torch_layers.Model:
+    return {"bert": torch_bert, "resnet": torch_resnet}.get(workload.kind, torch_layers).model(workload)
+
+
 def _prepare(workload: Workload, rank: int, name: str) -> Callable[[], float]:
-    model = {"bert": torch_bert, "resnet": torch_resnet}.get(workload.kind, torch_layers).model(workload)
-    mapping = SCHEDULES[name]
+    model, mapping = torch_model(workload), device_mapping(SCHEDULES[name], workload.devices)
     stages = [
         pipelining.PipelineStage(Chain(*model.layers[span.start : span.stop]), stage, len(mapping), torch.device("cpu"))
         for stage, span in enumerate(workload.stage_layers(len(mapping)))
@@ -68,11 +78,12 @@ def _prepare(workload: Workload, rank: int, name: str) -> Callable[[], float]:
 
 def prepare(workload: Workload, rank: int, meeting_file: str) -> Callable[[], float]:
     cores = sorted(os.sched_getaffinity(0))
-    torch.set_num_threads(max(len(cores) // DEVICES, 1))
+    torch.set_num_threads(max(len(cores) // workload.devices, 1))
     torch.set_flush_denormal(True)  # as TensorFlow does
-    distributed.init_process_group("gloo", init_method=f"file://{meeting_file}", rank=rank, world_size=DEVICES)
-    os.sched_setaffinity(0, cores[rank::DEVICES] or cores)
+    distributed.init_process_group("gloo", init_method=f"file://{meeting_file}", rank=rank, world_size=workload.devices)
+    os.sched_setaffinity(0, cores[rank :: workload.devices] or cores)
     names = list(SCHEDULES) if workload.trains else FOR_INFERENCE
+    names = [name for name in names if len(device_mapping(SCHEDULES[name], workload.devices)) <= len(workload.cuts) + 1]
     steps = {name: _prepare(workload, rank, name) for name in names}
     times = trials.step_times({name: lambda step=step: (step(), distributed.barrier()) for name, step in steps.items()})
     seconds = torch.tensor([times[name] for name in names])

@@ -21,7 +21,9 @@ def _probe(count: int, runs: bool) -> Dict[str, float]:
     with tf.Graph().as_default() as graph:
         model = tf_models.model(WORKLOAD, HALVES)
         start = time.process_time()
-        initializer, op = engine.build(replace(WORKLOAD, count=count, schedule="Interleaved", merged=1), model, HALVES)
+        initializer, op = engine.build(
+            replace(WORKLOAD, count=count, schedule="Interleaved"), model, HALVES, expected_steps=1
+        )
         figures = {"build time (CPU s)": time.process_time() - start}
         figures["graph size (nodes)"] = len(graph.get_operations())
         figures["graph size (kB)"] = graph.as_graph_def().ByteSize() / 1e3

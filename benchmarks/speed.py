@@ -27,7 +27,10 @@ def measure(
             steps[name] = max(round(seconds / contenders[-1].run(1)[0]), 1)
             # They start from the same weights and data, so a contender that did less work would show here.
             np.testing.assert_allclose(
-                losses[name], losses[names[0]], rtol=1e-3, err_msg=f"{name} trains another model"
+                losses[name],
+                losses[names[0]],
+                rtol=2e-2 if workload.bfloat16 else 1e-3,
+                err_msg=f"{name} trains another model",
             )
         speeds: Dict[str, List[float]] = {name: [] for name in names}
         for number in range(rounds):

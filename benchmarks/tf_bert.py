@@ -1,11 +1,11 @@
-"""BERT-mini as `bert.build_network` and the command line put it together. Inference finds SQuAD's answer spans."""
+"""BERT as `bert.build_network` and the command line put it together. Inference finds SQuAD's answer spans."""
 
 from typing import Sequence
 
-from benchmarks import bert_mini
+from benchmarks import bert_data
 from benchmarks.stock import tf
 from benchmarks.tf_models import Model
-from benchmarks.workloads import HEADS, TOKENS, WIDTH, Workload
+from benchmarks.workloads import Workload
 from bert.keys import KEYS
 from bert.program import program
 from bert.settings import resolve
@@ -13,27 +13,28 @@ from pipestages.run import Config, Mode
 
 OPTIONS = {
     "model": "bert",
-    "hidden_size": WIDTH,
-    "num_hidden_layers": bert_mini.ENCODERS,
-    "num_attention_heads": HEADS,
-    "intermediate_size": 4 * WIDTH,
-    "seq_length": TOKENS,
-    "max_predictions_per_seq": bert_mini.MASKED,
-    "max_position_embeddings": bert_mini.POSITIONS,
-    "vocab_size": bert_mini.VOCABULARY,
+    "max_predictions_per_seq": bert_data.MASKED,
+    "max_position_embeddings": bert_data.POSITIONS,
+    "vocab_size": bert_data.VOCABULARY,
     "hidden_dropout_prob": 0,
     "attention_probs_dropout_prob": 0,
     "optimizer": "adamw",
-    "weight_decay_rate": bert_mini.WEIGHT_DECAY,
-    "epsilon": bert_mini.EPSILON,
+    "weight_decay_rate": bert_data.WEIGHT_DECAY,
+    "epsilon": bert_data.EPSILON,
     "max_grad_norm": 0,
     "disable_acc": True,
 }
 
 
 def model(workload: Workload, mapping: Sequence[int]) -> Model:
-    layers = [["emb", "pos"]] + [["hid"]] * bert_mini.ENCODERS + [["mlm", "nsp"] if workload.trains else ["loc"]]
+    encoders = workload.layers - 2
+    layers = [["emb", "pos"]] + [["hid"]] * encoders + [["mlm", "nsp"] if workload.trains else ["loc"]]
     layout = {
+        "hidden_size": workload.width,
+        "num_hidden_layers": encoders,
+        "num_attention_heads": workload.heads,
+        "intermediate_size": 4 * workload.width,
+        "seq_length": workload.tokens,
         "task": "pretraining" if workload.trains else "squad",
         "micro_batch_size": workload.micro_batch,
         "gradient_accumulation_count": workload.count,
@@ -41,11 +42,11 @@ def model(workload: Workload, mapping: Sequence[int]) -> Model:
         "device_mapping": list(mapping),
     }
     config = resolve(Config.parse(KEYS, OPTIONS, layout))
-    built = program(config, Mode.TRAIN if workload.trains else Mode.PREDICT, bert_mini.LEARNING_RATE)
-    fields = bert_mini.fields(workload)
+    built = program(config, Mode.TRAIN if workload.trains else Mode.PREDICT, bert_data.LEARNING_RATE)
+    fields = bert_data.fields(workload)
     stages = list(built.stages)
     if not workload.trains:
-        fields = {name: fields[name] for name in bert_mini.INPUTS}
+        fields = {name: fields[name] for name in bert_data.INPUTS}
         stages[-1] = lambda *values: tf.reduce_mean(tf.square(built.stages[-1](*values)["start_logits"]))
     arguments = {"computational_stages": stages, "inputs": built.inputs, "optimizer_function": built.optimizer_function}
-    return Model(arguments, tf.data.Dataset.from_tensor_slices(fields).cache().repeat(), bert_mini.initial)
+    return Model(arguments, tf.data.Dataset.from_tensor_slices(fields).cache().repeat(), bert_data.initial)

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.stock import tf
 from benchmarks.tf_models import Model
-from benchmarks.workloads import CHANNELS, HEADS, LEARNING_RATE, TOKENS, WIDTH, Workload, kernel
+from benchmarks.workloads import CHANNELS, HEAD_WIDTH, LEARNING_RATE, Workload, kernel
 from pipestages import OptimizerFunctionOutput
 
 
@@ -22,23 +22,26 @@ def _linear(x: Any, name: str, width: int) -> Any:
 
 
 def _layer_norm(x: Any, name: str) -> Any:
-    centred = x - tf.reduce_mean(x, -1, keepdims=True)
+    centred, width = x - tf.reduce_mean(x, -1, keepdims=True), int(x.shape[-1])
     normalized = centred * tf.rsqrt(tf.reduce_mean(tf.square(centred), -1, keepdims=True) + 1e-5)
-    return normalized * _variable(name + "/gamma", np.ones(WIDTH)) + _variable(name + "/beta", np.zeros(WIDTH))
+    return normalized * _variable(name + "/gamma", np.ones(width)) + _variable(name + "/beta", np.zeros(width))
 
 
-def _transformer(tokens: Any, name: str) -> Any:
-    def heads(role: str) -> Any:
-        split = tf.reshape(_linear(x, f"{name}/{role}", WIDTH), [-1, TOKENS, HEADS, WIDTH // HEADS])
-        return tf.transpose(split, [0, 2, 1, 3])
-
-    x = tf.reshape(tokens, [-1, WIDTH])
-    weights = tf.nn.softmax(tf.matmul(heads("query") * (WIDTH // HEADS) ** -0.5, heads("key"), transpose_b=True))
-    attended = tf.reshape(tf.transpose(tf.matmul(weights, heads("value")), [0, 2, 1, 3]), [-1, WIDTH])
-    x = _layer_norm(x + _linear(attended, name + "/output", WIDTH), name + "/norm1")
-    hidden = _linear(x, name + "/up", 4 * WIDTH)
+def _transformer(tokens: Any, name: str, projections: Sequence[str] = ("query", "key", "value")) -> Any:
+    """With one of `projections`, a single product gives the queries, the keys and the values."""
+    length, width = tokens.shape.as_list()[1:]
+    x = tf.reshape(tokens, [-1, width])
+    parts = [_linear(x, f"{name}/{role}", 3 * width // len(projections)) for role in projections]
+    query, key, value = (
+        tf.transpose(tf.reshape(part, [-1, length, width // HEAD_WIDTH, HEAD_WIDTH]), [0, 2, 1, 3])
+        for part in (parts if len(parts) > 1 else tf.split(parts[0], 3, 1))
+    )
+    weights = tf.nn.softmax(tf.matmul(query * HEAD_WIDTH**-0.5, key, transpose_b=True))
+    attended = tf.reshape(tf.transpose(tf.matmul(weights, value), [0, 2, 1, 3]), [-1, width])
+    x = _layer_norm(x + _linear(attended, name + "/output", width), name + "/norm1")
+    hidden = _linear(x, name + "/up", 4 * width)
     hidden = 0.5 * hidden * (1.0 + tf.erf(hidden * 0.5**0.5))
-    return tf.reshape(_layer_norm(x + _linear(hidden, name + "/down", WIDTH), name + "/norm2"), tokens.shape)
+    return tf.reshape(_layer_norm(x + _linear(hidden, name + "/down", width), name + "/norm2"), tokens.shape)
 
 
 def _convolution(x: Any, name: str) -> Any:
@@ -52,20 +55,28 @@ def _convolution(x: Any, name: str) -> Any:
 
 
 def _dense(x: Any, name: str) -> Any:
-    return tf.nn.relu(_linear(x, name, WIDTH))
+    return tf.nn.relu(_linear(x, name, int(x.shape[-1])))
 
 
 _LAYERS: Dict[str, Callable[[Any, str], Any]] = {
     "transformer": _transformer,
+    "large": partial(_transformer, projections=["qkv"]),
     "convolution": _convolution,
     "dense": _dense,
 }
 
 
 def _stage(workload: Workload, layers: range, x: Any, target: Any) -> Any:
+    def whole(example: Any) -> Any:
+        split = workload.tokens
+        return example[:, :split, None] * example[:, None, split:] if workload.kind == "large" else example
+
+    x = x if layers.start else whole(x)
     for layer in layers:
         x = _LAYERS[workload.kind](x, f"layer{layer}")
-    return (tf.reduce_mean(tf.squared_difference(x, target)),) if layers.stop == workload.layers else (x, target)
+    if layers.stop < workload.layers:
+        return x, target
+    return (tf.reduce_mean(tf.squared_difference(x, whole(target))),)
 
 
 def model(workload: Workload, mapping: Sequence[int]) -> Model:

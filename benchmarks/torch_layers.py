@@ -1,14 +1,14 @@
 """The workloads' layers in PyTorch, with its fused attention, GELU and norms."""
 
 import functools
-from typing import Any, Callable, List, NamedTuple, Optional
+from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.workloads import CHANNELS, HEADS, LEARNING_RATE, TOKENS, WIDTH, Workload, kernel
+from benchmarks.workloads import CHANNELS, HEAD_WIDTH, LEARNING_RATE, Workload, kernel
 
 
 class Model(NamedTuple):
@@ -31,15 +31,18 @@ def linear(name: str, inputs: int, outputs: int) -> nn.Linear:
 
 
 class Transformer(nn.Module):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, width: int, projections: Sequence[str] = ("query", "key", "value")) -> None:
         super().__init__()
-        self.projections = nn.ModuleList(linear(f"{name}/{role}", WIDTH, WIDTH) for role in ("query", "key", "value"))
-        self.output = linear(name + "/output", WIDTH, WIDTH)
-        self.up, self.down = linear(name + "/up", WIDTH, 4 * WIDTH), linear(name + "/down", 4 * WIDTH, WIDTH)
-        self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        outputs = 3 * width // len(projections)
+        self.projections = nn.ModuleList(linear(f"{name}/{role}", width, outputs) for role in projections)
+        self.output = linear(name + "/output", width, width)
+        self.up, self.down = linear(name + "/up", width, 4 * width), linear(name + "/down", 4 * width, width)
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, x: Any) -> Any:
-        heads = [layer(x).view(-1, TOKENS, HEADS, WIDTH // HEADS).transpose(1, 2) for layer in self.projections]
+        parts = [layer(x) for layer in self.projections]
+        parts = parts if len(parts) > 1 else parts[0].chunk(3, 2)
+        heads = [part.unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2) for part in parts]
         attended = functional.scaled_dot_product_attention(*heads).transpose(1, 2).reshape(x.shape)
         x = self.norm1(x + self.output(attended))
         return self.norm2(x + self.down(functional.gelu(self.up(x))))
@@ -59,12 +62,26 @@ class Convolution(nn.Module):
         return functional.relu(x, inplace=True).permute(0, 2, 3, 1)
 
 
-def _dense(name: str) -> nn.Module:
-    return nn.Sequential(linear(name, WIDTH, WIDTH), nn.ReLU(inplace=True))
+class OuterProduct(nn.Module):
+    def __init__(self, split: int) -> None:
+        super().__init__()
+        self.split = split
+
+    def forward(self, example: Any) -> Any:
+        return example[:, : self.split, None] * example[:, None, self.split :]
 
 
 def model(workload: Workload) -> Model:
-    make = {"transformer": Transformer, "convolution": Convolution, "dense": _dense}[workload.kind]
-    layers = [make(f"layer{layer}") for layer in range(workload.layers)]
+    width = workload.width
+    make = {
+        "transformer": lambda name: Transformer(name, width),
+        "large": lambda name: Transformer(name, width, ["qkv"]),
+        "convolution": Convolution,
+        "dense": lambda name: nn.Sequential(linear(name, width, width), nn.ReLU(inplace=True)),
+    }[workload.kind]
+    layers, loss = [make(f"layer{layer}") for layer in range(workload.layers)], functional.mse_loss
+    if workload.kind == "large":
+        whole = OuterProduct(workload.tokens)
+        layers[0], loss = nn.Sequential(whole, layers[0]), lambda x, target: functional.mse_loss(x, whole(target))
     optimizer = functools.partial(torch.optim.SGD, lr=LEARNING_RATE, fused=True)
-    return Model(layers, functional.mse_loss, optimizer, [workload.data("inputs")], workload.data("targets"))
+    return Model(layers, loss, optimizer, [workload.data("inputs")], workload.data("targets"))

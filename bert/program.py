@@ -12,7 +12,7 @@ from pipestages.backends import GRAPHCORE, choose_backend
 from pipestages.notices import report_once
 from pipestages.options import RecomputationMode
 from pipestages.run import Config, Mode, Program
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import tf, visible_gpus
 
 
 def network(config: Config, mode: Mode) -> compose.Network:
@@ -61,10 +61,9 @@ def program(
 
 
 def _options(config: Config, is_training: bool) -> Dict[str, Any]:
-    options: Dict[str, Any] = {"jit": False} if config["trim_padding"] else {}  # XLA would compile every length anew.
     if not is_training:
-        return options
-    options["accumulate_outfeed"] = True  # A step may have thousands of micro-batches.
+        return {}
+    options: Dict[str, Any] = {"accumulate_outfeed": True}  # A step may have thousands of micro-batches.
     options["recomputation_mode"] = RecomputationMode[config["recomputation_mode"]]
     if config["variable_offloading"] is not None:
         options["offload_weight_update_variables"] = config["variable_offloading"]
@@ -79,7 +78,7 @@ def _types(config: Config) -> Tuple[tf.DType, tf.DType]:
         return tf.float32, tf.float32
     if choose_backend() == GRAPHCORE:  # Stochastic rounding keeps float16 weights learning.
         return tf.float16, tf.float16
-    if tf.config.experimental.get_visible_devices("GPU"):
+    if visible_gpus():
         report_once('precision "16" computes in float16 and keeps float32 weights.')
         return tf.float16, tf.float32
     report_once('precision "16" computes in float32 and keeps float32 weights: on a CPU, float16 is no faster.')

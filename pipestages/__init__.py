@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pipestages.portability import check_portable
     from pipestages.queues import InfeedQueue, OutfeedQueue
     from pipestages.schedule import PipelineSchedule
-    from pipestages.session import Session
+    from pipestages.session import Session, kernels_of
 
 __version__ = "0.1.0"
 
@@ -47,6 +47,7 @@ _HOMES = {
     "cross_replica_mean": "collectives",
     "cross_replica_sum": "collectives",
     "join_cluster": "cluster",
+    "kernels_of": "session",
     "pipeline": "pipeline",
     "recomputation_checkpoint": "markers",
     "replica_index": "collectives",

@@ -11,7 +11,7 @@ from pipestages.errors import UserError, suggest
 
 _FIELDS: Dict[str, values.ValueType] = {
     "xla": values.choice("none", "elementwise", "all"),
-    "matmul": values.choice("plain", "batched"),
+    "matmul": values.choice("plain", "batched", "transposed"),
     "in_flight": values.integer(1, 1024),
     "threads": values.integer(1, 4096),
 }
@@ -25,8 +25,8 @@ class Kernels:
 
     Args:
         xla: what XLA compiles: "none", "elementwise" (products and convolutions keep their own kernels) or "all".
-        matmul: "plain" leaves matrix products as they are. "batched" runs them as products of a batch of one, for
-            which oneDNN has other kernels.
+        matmul: "plain" leaves matrix products as they are. "batched" runs those that are not compiled as batches
+            of one, and "transposed" transposes a first operand in a pass of its own. Each reaches other kernels.
         in_flight: how many micro-batches each device may work on at once.
         threads: how many threads may share one CPU kernel.
     """

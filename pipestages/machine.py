@@ -4,7 +4,7 @@ import hashlib
 import os
 import platform
 from pathlib import Path
-from typing import Optional
+from typing import List, Optional
 
 import platformdirs
 import psutil
@@ -28,6 +28,12 @@ def processor() -> str:
     first = _system_file("/proc/cpuinfo").partition("\n\n")[0].splitlines()
     traits = [line for line in first if line.startswith(("model", "cpu family", "flags", "Features", "CPU part"))]
     return digest(traits or platform.processor(), platform.machine())
+
+
+def gpus() -> List[str]:
+    """The models of this machine's NVIDIA GPUs, found without starting their driver."""
+    files = Path("/proc/driver/nvidia/gpus").glob("*/information")
+    return sorted(_system_file(str(path)).partition("\n")[0] for path in files)
 
 
 def digest(*parts: object) -> str:

@@ -1,11 +1,13 @@
 """A session that is set up for the pipelines in its graph."""
 
+import re
 from typing import Any, Optional
 
-from pipestages import cluster
+from pipestages import cluster, tfcompat
 from pipestages.backends import prepare_devices
-from pipestages.engine.registry import built_pipelines
+from pipestages.engine.registry import built_pipelines, find_built
 from pipestages.engine.sessions import configure
+from pipestages.kernels import Kernels
 from pipestages.tfcompat import tf
 
 
@@ -25,10 +27,30 @@ class Session(tf.Session):
             _refuse_remote_pipelines(graph)
         prepare_devices(graph)
 
+    def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
+        try:
+            return super().run(fetches, feed_dict, options, run_metadata)
+        except tf.errors.ResourceExhaustedError as error:
+            tfcompat.set_error_message(error, _memory_advice(error) + error.message)
+            raise
+
     def set_step(self, step: int) -> None:
         """Make random ops draw as they would after `step` steps. A resumed run needs this; no checkpoint holds it."""
         for built in built_pipelines(self.graph):
             built.step_counter.set(self, step)
+
+
+def kernels_of(op: tf.Operation) -> Optional[Kernels]:
+    """The kernels that the engine chose for the op that `pipeline()` returned. None on another back end."""
+    built = find_built(op)
+    return built.demand.kernels if built else None
+
+
+def _memory_advice(error: tf.errors.OpError) -> str:
+    stage = re.search(r"/stage_(\d+)/", error.op.name if error.op is not None else error.message)
+    if stage is None:
+        return ""
+    return f"Out of memory in stage {stage.group(1)}. Use recomputation, a smaller micro-batch or more devices.\n"
 
 
 def _refuse_remote_pipelines(graph: tf.Graph) -> None:

@@ -14,7 +14,8 @@ from tensorflow.python.ops import control_flow_util
 
 tf: Any = tensorflow.compat.v1
 nest: Any = tf.nest
-IS_TF1 = tensorflow.__version__.startswith("1.")
+VERSION = tuple(map(int, tensorflow.__version__.split(".")[:2]))
+IS_TF1 = VERSION[0] == 1
 FunctionDef: Any = function_pb2.FunctionDef
 NodeDef: Any = node_def_pb2.NodeDef
 
@@ -23,6 +24,28 @@ def onednn_is_off() -> bool:
     """Whether this TensorFlow has oneDNN kernels that it was loaded without."""
     port = sys.modules.get("tensorflow.python.util._pywrap_util_port")
     return port is not None and not port.IsMklEnabled()
+
+
+def visible_gpus() -> int:
+    """How many GPU devices a session will have. Unlike listing them, this does not start TensorFlow."""
+    settings = tf.config.experimental
+    return sum(
+        len(settings.get_virtual_device_configuration(gpu) or [gpu]) for gpu in settings.get_visible_devices("GPU")
+    )
+
+
+@contextlib.contextmanager
+def whole_float32() -> Iterator[None]:
+    """Keeps GPUs from rounding the operands of float32 products to TensorFloat-32, which has 10 bits of mantissa."""
+    settings = tf.config.experimental
+    was_on = not IS_TF1 and settings.tensor_float_32_execution_enabled()
+    if was_on:
+        settings.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        if was_on:
+            settings.enable_tensor_float_32_execution(True)
 
 
 @contextlib.contextmanager

@@ -16,3 +16,8 @@ install_into() {
   (cd "$root" && "$folder/bin/python" -m pip install --quiet --no-compile "$@" >&2)
   touch "$stamp"
 }
+
+# `extras NAMES` gives pip's argument for this checkout with those extras, and with the GPU's libraries if there is one.
+extras() {
+  if nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; then echo ".[$1,gpu]"; else echo ".[$1]"; fi
+}

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -21,6 +22,33 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],  # which a busy machine would fail
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on three GPUs, virtual ones if there are fewer")
+
+
+def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory()  # so that no test depends on what this machine ran before
+    config.add_cleanup(cache.cleanup)
+    os.environ["PIPESTAGES_CACHE"] = cache.name
+    os.environ.pop("TF_XLA_FLAGS", None)  # where a worker of pytest's would inherit its parent's cache
+    if config.getoption("--gpu"):
+        _make_three_gpus()
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def _make_three_gpus():
+    from pipestages.tfcompat import tf
+
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus:
+        raise pytest.UsageError("--gpu: TensorFlow sees no GPU.")
+    if len(gpus) < 3:
+        tf.config.set_visible_devices(gpus[0], "GPU")
+        tf.config.set_logical_device_configuration(gpus[0], [tf.config.LogicalDeviceConfiguration(1024)] * 3)
+    tf.config.experimental.enable_tensor_float_32_execution(False)
 
 
 def pytest_collection_finish():

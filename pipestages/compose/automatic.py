@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
+from pipestages import cluster
 from pipestages.backends import GRAPHCORE, choose_backend
 from pipestages.compose.arguments import pipeline_arguments
 from pipestages.compose.assignment import Assignment
@@ -19,6 +20,10 @@ from pipestages.schedule.plans import Plan, Profile, predict
 from pipestages.schedule.search import Limits, find_plan
 from pipestages.spec import whole_number
 from pipestages.tfcompat import tf
+
+# Where devices are threads of one process, an idle one takes on the others' ops. A smaller bubble then gains nothing,
+# so ZeroBubble only adds actions, while Grouped leaves most for an idle thread to do.
+_FOR_SHARED_CORES = (PipelineSchedule.Grouped, PipelineSchedule.Interleaved, PipelineSchedule.Sequential)
 
 Make = Callable[[], Tuple[Network, Training, Any]]
 
@@ -73,7 +78,10 @@ def limits_for(devices: int, memory: Optional[float], schedule: Any, recompute: 
     if recompute not in (None, True, False):
         raise UserError(f"recompute must be True, False or None here, since the stages are not known yet: {recompute}.")
     limits = Limits(whole_number("devices", devices, 1), memory, recompute=recompute)
-    return limits if schedule is None else dataclasses.replace(limits, schedules=(PipelineSchedule.parse(schedule),))
+    if schedule is not None:
+        return dataclasses.replace(limits, schedules=(PipelineSchedule.parse(schedule),))
+    shares_cores = can_measure() and cluster.current() is None
+    return dataclasses.replace(limits, schedules=_FOR_SHARED_CORES) if shares_cores else limits
 
 
 def choose_plan(profile: Profile, count: int, limits: Limits) -> Plan:

@@ -18,20 +18,21 @@ from pipestages.schedule import Kind, PipelineSchedule
 from pipestages.schedule.frontier import SCHEDULES_WITH_A_FORMULA
 from pipestages.schedule.plans import Profile
 from pipestages.session import Session, session_config
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import tf, visible_gpus
 
 _WARM_STEPS, _TRACED_STEPS = 2, 3
 
 
 def can_measure() -> bool:
     """TensorFlow's trace times the CPU's kernels only."""
-    return choose_backend() == ENGINE and not tf.config.experimental.get_visible_devices("GPU")
+    return choose_backend() == ENGINE and not visible_gpus()
 
 
 def profiling_options(devices: int) -> Dict[str, Any]:
     """The keywords of `pipeline()` for a short step that still has a steady state."""
     count = 2 * devices + 4
-    return {"gradient_accumulation_count": count, "replicas": 1, "recompute": False, "merge_weight_gradients": 1}
+    options = {"gradient_accumulation_count": count, "replicas": 1, "recompute": False, "merge_weight_gradients": 1}
+    return {**options, "kernels": "in_flight=1"}  # by rule, and so that an op's time is its own
 
 
 def profiling_schedule(schedules: Sequence[PipelineSchedule]) -> PipelineSchedule:

@@ -2,6 +2,7 @@
 
 from pipestages.engine.build import build_pipeline
 from pipestages.engine.feeds import Infeed, Outfeed
+from pipestages.engine.kernels.code_cache import use_code_cache
 from pipestages.engine.marks import (
     apply_across_replicas,
     cross_replica_mean,
@@ -9,6 +10,8 @@ from pipestages.engine.marks import (
     recomputation_checkpoint,
     replica_index,
 )
+
+use_code_cache()
 
 __all__ = [
     "Infeed",

@@ -8,6 +8,7 @@ from pipestages.engine import marks, randomness
 from pipestages.engine.dataflow import Dataflow, Rate, in_order
 from pipestages.engine.effects import PURE, called_functions
 from pipestages.engine.functions import edit_calls, follow_caller, name_under
+from pipestages.engine.kernels import products
 from pipestages.engine.kernels.compiler import Region
 from pipestages.engine.position import Position
 from pipestages.tfcompat import tf
@@ -103,8 +104,8 @@ class Copier:
             node.attr["_XlaCompile"].b = True  # or a cluster would get its shapes and axes as arguments
         if op.type == "BiasAddGrad" and (inputs[0].shape.rank not in (2, 3) or len(inputs[0].op.outputs) > 1):
             inputs = [_kept_from_fusion(op, inputs[0])]
-        if op.type == "MatMul" and self.region.kernels.matmul == "batched" and op not in self.region.compiled:
-            _make_batched(node)
+        if self._flow.rates[op] is Rate.MICRO_BATCH:
+            inputs = self._as_chosen(op, node, inputs)
         waits = []
         if self._flow.effects(op).draws:
             waits = self._seeder.seed(op, node, inputs, self._base_seed())
@@ -113,17 +114,16 @@ class Copier:
         with tf.control_dependencies(waits):
             return tfcompat.copy_op(op, node, inputs)
 
+    def _as_chosen(self, op: tf.Operation, node: tfcompat.NodeDef, inputs: List[tf.Tensor]) -> List[tf.Tensor]:
+        form, is_compiled = self.region.kernels.matmul, self.region.is_compiling
+        if form == "batched" and not is_compiled and products.can_batch(op):
+            products.make_batched(node)
+        elif form == "transposed" and products.can_transpose(op):
+            return products.transpose_apart(op, node, inputs, is_compiled)
+        return inputs
+
     def _base_seed(self) -> tf.Tensor:
         return randomness.base_seed(self._step, self._position.micro_batch, self._position.replica)
-
-
-def _make_batched(node: tfcompat.NodeDef) -> None:
-    """oneDNN sends a MatMul to its BLAS routine, which on some processors takes a weight's gradient at half speed."""
-    if node.attr["T"].type == tf.float32.as_datatype_enum:
-        node.op = "BatchMatMulV2"
-        node.attr["adj_x"].b, node.attr["adj_y"].b = node.attr["transpose_a"].b, node.attr["transpose_b"].b
-        for name in {"transpose_a", "transpose_b", "grad_a", "grad_b"} & set(node.attr):
-            del node.attr[name]
 
 
 def _kept_from_fusion(op: tf.Operation, gradient: tf.Tensor) -> tf.Tensor:

@@ -26,7 +26,7 @@ from pipestages.engine.recorder import Phase
 from pipestages.engine.resources import Resources
 from pipestages.engine.segments import Key, Program, Segment
 from pipestages.schedule import Kind
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import nest, tf
 
 Waits = List[Any]
 
@@ -36,50 +36,51 @@ class DeviceLoops:
         self._flow, self._program, self._resources, self._compiler = flow, program, resources, compiler
         self._placement, self._in_flight = resources.placement, resources.in_flight
 
-    def run(self, slots: Sequence[Key], rows: tf.Tensor, copy: int, shared: Copier) -> List[tf.Tensor]:
-        """Walk through `rows`. `shared` has what was computed once for this step. The results mark the end."""
+    def run(self, slots: Sequence[Key], table: tf.Tensor, copy: int, shared: Copier) -> List[tf.Tensor]:
+        """Walk through `table`. `shared` has what was computed once for this step. The results mark the end."""
 
-        def iteration(row: tf.Tensor, counts: List[List[tf.Tensor]]) -> List[Any]:
-            switches = tf.unstack(rows[row], len(slots))
-            counted: List[List[tf.Tensor]] = []
-            for key, switch, own in zip(slots, switches, counts):
-                with tf.control_dependencies(counted[-1] if counted and self._in_flight == 1 else []):
-                    is_on = switch > 0
-                with tf.name_scope(str(key)):
-                    counted.append(self._slot(self._program.segments[key], is_on, own, copy, shared))
-            return [row + 1, counted]
+        def iteration(offset: tf.Tensor, marks: List[Waits]) -> List[Any]:
+            following, idle, *turns = tf.unstack(tf.slice(table, tf.stack([offset]), [len(slots) + 2]))
+            passed: List[Waits] = []
+            for key, turn, own in zip(slots, turns, marks):
+                # It follows its own last receive, or with one iteration in flight the slot before it.
+                with tf.name_scope(str(key)), tf.control_dependencies(own[:1] if own or not passed else passed[-1]):
+                    switch = tf.raw_ops.Switch(data=turn, pred=turn > idle)
+                    passed.append(self._slot(self._program.segments[key], switch, own[1:], copy, shared))
+            if self._in_flight > 1:
+                return [following, passed]
+            with tf.control_dependencies(passed[-1]):
+                return [tf.identity(following), marks]
 
         with tf.device(self._placement.name(slots[0].stage, copy)):
-            length, start = tf.shape(rows)[0], tf.constant(0)
-            _, counts = tf.while_loop(
-                lambda row, _: row < length,
+            length, start = tf.size(table), tf.constant(0)
+            ends = tf.while_loop(
+                lambda offset, _: offset < length,
                 iteration,
-                [start, [[start] * min(self._in_flight, 2) for _ in slots]],
+                [start, [[start, start] if self._in_flight > 1 else [] for _ in slots]],
                 parallel_iterations=self._in_flight,
                 back_prop=False,
                 name="device",
             )
-        return [own[-1] for own in counts]
+        return nest.flatten(ends)
 
-    def _slot(
-        self, segment: Segment, is_on: tf.Tensor, counts: List[tf.Tensor], copy: int, shared: Copier
-    ) -> List[tf.Tensor]:
-        """Run `segment` if `is_on`. `counts` are its turns that have begun and, if those may differ, that have ended.
+    def _slot(self, segment: Segment, switch: Sequence[tf.Tensor], earlier: Waits, copy: int, shared: Copier) -> Waits:
+        """Run `segment` if `switch` is on. Return the marks that it has received, if turns overlap, and has ended.
 
         A `tf.cond` would pass each weight and accumulator through a Switch of its own, in every iteration. Here only
-        the count does, and every op of the segment waits for that.
+        the turn does, and every op of the segment waits for that.
         """
-        switches = [tf.raw_ops.Switch(data=count, pred=is_on) for count in counts]
-        turn = tf.identity(switches[0][1], "turn")
-        with tf.control_dependencies([turn]), self._compiler.region(segment) as region:
-            at = Position.of(self._placement, copy, turn)
-            received, done = self._segment(segment, at, shared.child(at, region), counts[1:])
-            counted = []
-            for waits in [received, received + done + counts[1:]][-len(counts) :]:
+        turn = tf.identity(switch[1], "turn")
+        with self._compiler.region(segment) as region:
+            with tf.control_dependencies([turn]):
+                at = Position.of(self._placement, copy, turn)
+                received, done = self._segment(segment, at, shared.child(at, region), earlier)
+            marks = []
+            for waits in ([received] if earlier else []) + [received + done + earlier]:
                 with tf.control_dependencies(waits):
-                    counted.append(turn + 1)
-            region.finish([count.op for count in counted], turn.op)
-        return [tf.raw_ops.Merge(inputs=[idle, count])[0] for (idle, _), count in zip(switches, counted)]
+                    marks.append(tf.raw_ops.Merge(inputs=list(switch))[0])
+            region.finish([mark.op for mark in marks], turn.op)
+        return marks
 
     def _segment(self, segment: Segment, at: Position, copier: Copier, earlier: Waits) -> Tuple[Waits, Waits]:
         """Return the ops that receive, and the others that have to end. `earlier` marks the end of the last turn."""

@@ -107,6 +107,8 @@ class Lowering:
     def _steps(self, rows: Dict[int, tf.Tensor], readers: Sequence[Reader]) -> tf.Tensor:
         with after(self._resources.begin_run()):
             first = tf.identity(self.step_counter.read())
+        if isinstance(self._counts.steps, int) and self._counts.steps == 1:
+            return self._step(first, rows, readers)  # a loop would take an op to let each variable in
         end = first + tf.cast(self._counts.steps, tf.int64)
         return tf.while_loop(
             lambda step: step < end,

@@ -1,9 +1,9 @@
 """Which TensorFlow device runs each logical device of each replica."""
 
 from dataclasses import dataclass
-from typing import List, Optional, Sequence, Tuple
+from typing import List, Sequence, Tuple
 
-from pipestages import cluster
+from pipestages import cluster, tfcompat
 from pipestages.spec import PipelineSpec
 from pipestages.tfcompat import tf
 
@@ -93,8 +93,7 @@ def _available_devices() -> Sequence[str]:
     joined = cluster.current()
     if joined:
         return [device for worker in joined.workers for device in worker.devices]
-    gpus: Optional[List[object]] = tf.config.experimental.get_visible_devices("GPU")
-    return [f"/device:GPU:{index}" for index in range(len(gpus))] if gpus else [""]
+    return [f"/device:GPU:{index}" for index in range(tfcompat.visible_gpus())] or [""]
 
 
 def _canonical(name: str) -> str:

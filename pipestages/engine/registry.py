@@ -1,7 +1,7 @@
 """What each graph remembers of the pipelines that the engine built in it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, List
+from typing import TYPE_CHECKING, List, Optional
 
 from pipestages.engine.sessions import Demand
 from pipestages.tfcompat import tf
@@ -35,3 +35,8 @@ def register(built: BuiltPipeline) -> None:
 
 def built_pipelines(graph: tf.Graph) -> List[BuiltPipeline]:
     return graph.get_collection(_KEY)
+
+
+def find_built(op: tf.Operation) -> Optional[BuiltPipeline]:
+    """The pipeline that `op` runs, if the engine built it."""
+    return next((built for built in built_pipelines(op.graph) if built.op is op), None)

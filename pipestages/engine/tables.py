@@ -69,7 +69,7 @@ class Tables:
         self.trains = any(key.kind is not Kind.F for key in program.segments)
 
     def rows(self, count: Union[int, tf.Tensor]) -> Dict[int, tf.Tensor]:
-        """For each logical device, a matrix of iterations by slots, with 1 where the slot runs and otherwise 0."""
+        """For each logical device, the table that its loop reads."""
         if isinstance(count, int):
             arrays: Sequence[tf.Tensor] = self._encode(count)
         else:
@@ -77,7 +77,7 @@ class Tables:
             arrays = tfcompat.pure_call(lambda n: encode(int(n)), [count], [tf.bool, tf.int32] * len(self.slots))
         rows = {}
         for (device, slots), kept, blocks in zip(self.slots.items(), arrays[0::2], arrays[1::2]):
-            rows[device] = expand(tf.reshape(tf.cast(kept, tf.int32), [-1, len(slots)]), blocks)
+            rows[device] = _for_the_loop(expand(tf.reshape(kept, [-1, len(slots)]), blocks), len(slots))
         return rows
 
     def _encode(self, count: int) -> List[np.ndarray]:
@@ -90,6 +90,16 @@ class Tables:
         for device, slots in self.slots.items():
             arrays += compress(pack_rows(schedule.devices[device], slots, self.turns), longest_period)
         return arrays
+
+
+def _for_the_loop(rows: tf.Tensor, slots: int) -> tf.Tensor:
+    """The rows end to end. Each has where the next one starts, -1, and then each slot's turn, or -1 where it is off.
+
+    One op takes a row apart, however long it is, whereas a count or a constant in the loop costs several.
+    """
+    is_on = tf.cast(rows, tf.int32)
+    following = tf.range(1, tf.shape(rows)[0] + 1)[:, None] * (slots + 2)
+    return tf.reshape(tf.concat([following, -tf.ones_like(following), tf.cumsum(is_on) * is_on - 1], 1), [-1])
 
 
 def pack_rows(actions: Sequence[Action], slots: Sequence[Key], turns: int) -> np.ndarray:

@@ -4,7 +4,7 @@ from typing import Dict, Iterator, List
 
 from pipestages.engine.dataflow import Dataflow
 from pipestages.engine.effects import variable_of
-from pipestages.engine.registry import BuiltPipeline, built_pipelines
+from pipestages.engine.registry import BuiltPipeline, built_pipelines, find_built
 from pipestages.errors import UserError
 from pipestages.portability.finding import Finding, listed
 from pipestages.portability.limits import LOSS_WEIGHT, ipu_count, spec_findings
@@ -41,9 +41,9 @@ def check_portable(op: tf.Operation, *, io_tiles: bool = False) -> List[Finding]
 def _find(op: tf.Operation) -> BuiltPipeline:
     if not isinstance(op, tf.Operation):
         raise TypeError(f"check_portable takes the op that pipeline() returned, not {type(op).__name__}.")
-    for built in built_pipelines(op.graph):
-        if built.op is op:
-            return built
+    built = find_built(op)
+    if built is not None:
+        return built
     raise UserError(
         f"{op.name} is not an op that pipeline() returned on the engine, whose trace check_portable reads. "
         "On Graphcore's TensorFlow, build the pipeline and its queues with backend='engine' to check it."

@@ -72,6 +72,9 @@ def _engine_options(spec: PipelineSpec) -> Iterator[Finding]:
         yield Finding("engine_option", "merge_weight_gradients is for the engine. Leave it at 1.")
     if spec.jit is not None:
         yield Finding("engine_option", "jit is for the engine; an IPU compiles everything. Leave it at None.")
+    for name in ("kernels", "expected_steps"):
+        if getattr(spec, name) is not None:
+            yield Finding("engine_option", f"{name} is for the engine's choice of kernels. Leave it at None.")
     if len(set(spec.recomputation.stages)) > 1:
         yield Finding(
             "engine_option", "recompute differs between stages, but IPUs have one switch. Give True or False."

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any, Dict, List, Mapping, Optional
 
-from pipestages import values
+from pipestages import cluster, values
 from pipestages.backends import ENGINE, choose_backend
 from pipestages.compose.automatic import choose_plan, limits_for
 from pipestages.compose.estimate import estimate
@@ -15,7 +15,7 @@ from pipestages.documents import read_mapping
 from pipestages.errors import UserError
 from pipestages.notices import report_once
 from pipestages.run import folder
-from pipestages.run.keys import Role, is_auto
+from pipestages.run.keys import Role, is_auto, left_to_planner
 from pipestages.run.model import Mode, Model
 from pipestages.run.runner import Runner, data_faults_explained, fresh_graph
 from pipestages.schedule import PipelineSchedule
@@ -94,12 +94,13 @@ def profile_model(model: Model, quick: bool = False) -> Profile:
         size = sum(layer.state + layer.stash for layer in profile.layers)
         if seconds > _QUICK_SECONDS or size > _QUICK_BYTES or not can_measure():
             return profile
-    with fresh_graph(model.config), data_faults_explained():
+    schedules = limits_for(*_limits(model).values()).schedules if is_auto(model.config) else None
+    with cluster.using(None), fresh_graph(model.config), data_faults_explained():  # each layer is timed in this process
         runner = Runner(model, Mode.TRAIN)
         names = _names(model, runner)
         runner.options.update(profiling_options(len(set(runner.program.device_mapping or names))))
-        if is_auto(model.config):
-            runner.options["pipeline_schedule"] = profiling_schedule(limits_for(*_limits(model).values()).schedules)
+        if schedules:
+            runner.options["pipeline_schedule"] = profiling_schedule(schedules)
         runner.build(model.train_data(0))
         return measure(names, runner.outputs, runner.initializer, {runner.learning_rate: TRIAL_RATE})
 
@@ -130,7 +131,7 @@ def _names(model: Model, runner: Runner) -> List[str]:
 def _limits(model: Model) -> Dict[str, Any]:
     """A schedule or a recomputation that the user has not set is left to the search."""
     config = model.config
-    return {name: config[name] if name in config.given or name == "shards" else None for name in _LIMITS}
+    return {name: None if name in left_to_planner(config) else config[name] for name in _LIMITS}
 
 
 def _settings(model: Model) -> Dict[str, Any]:

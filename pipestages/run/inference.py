@@ -82,6 +82,7 @@ def infer(model: Model, mode: Mode, checkpoint: Optional[Checkpoint]) -> Inferen
         stopwatch, runner = Stopwatch(), Runner(model, mode)
         if choose_backend() == ENGINE:  # An IPU restricts the count, and the config's is known to fit.
             _fit_count(runner, examples.count + 1)
+            runner.options["expected_steps"] = math.ceil(examples.count / runner.global_batch_size)
         runner.build(padded_micro_batches(examples, model.config["micro_batch_size"]))
         with ps.Session() as session:
             with stopwatch.paused():

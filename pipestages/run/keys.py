@@ -3,9 +3,10 @@
 import enum
 import re
 from dataclasses import dataclass
-from typing import Any, Mapping, Tuple
+from typing import Any, List, Mapping, Tuple
 
 from pipestages import values
+from pipestages.kernels import Kernels
 from pipestages.optim import precision
 
 
@@ -51,6 +52,12 @@ def is_auto(config: Mapping[str, Any]) -> bool:
     return [str(name).lower() for name in (splits if isinstance(splits, (list, tuple)) else [splits])] == ["auto"]
 
 
+def left_to_planner(config: Any) -> List[str]:
+    """The keys of a `Config` whose defaults do not apply, because the planner chooses."""
+    names = ("pipeline_schedule", "enable_recomputation") if is_auto(config) else ()
+    return [name for name in names if name not in config.given]
+
+
 # For a model whose `program` uses `Model.automatic_assignment`.
 PLANNER_KEYS = (
     Key("pipeline_splits", values.choice("auto"), role=Role.FREE),
@@ -72,6 +79,7 @@ COMMON_KEYS = (
     Key("pipeline_schedule", _schedule_name, "Interleaved", Role.FREE),
     Key("enable_recomputation", values.boolean, False, Role.FREE),
     Key("merge_weight_gradients", values.integer(1, 1024), 1, Role.FREE),
+    Key("kernels", lambda value: str(Kernels.parse(value)), role=Role.FREE),
     Key("read_on_workers", values.boolean, role=Role.FREE),
     Key("validation", values.boolean, True, Role.FREE),
     Key("save_path", values.path, role=Role.FREE),

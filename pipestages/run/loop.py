@@ -11,6 +11,7 @@ import numpy as np
 import pipestages as ps
 from pipestages import optim
 from pipestages.errors import UserError
+from pipestages.run import kernels
 from pipestages.run.checkpoints import Checkpoint, Checkpoints
 from pipestages.run.console import shorten
 from pipestages.run.failures import RunFailed, Stopped
@@ -40,7 +41,8 @@ class TrainingLoop:
         samples_per_call: the examples that one call into TensorFlow trains on.
     """
 
-    def __init__(self, job: Job, resumed: Optional[Checkpoint], stop: int) -> None:
+    def __init__(self, job: Job, resumed: Optional[Checkpoint], stop: int, total: int) -> None:
+        """`total` is the step at which the whole run ends."""
         self.saved = resumed
         self._model, self._config, self._folder = job.model, job.model.config, job.output
         self._step = self._start = resumed.step if resumed else 0
@@ -49,7 +51,8 @@ class TrainingLoop:
         self._steps_per_call = math.gcd(self._config["device_iterations"], math.gcd(self._start, stop))
         self._metrics: Dict[str, float] = {}
         self._stopwatch = Stopwatch()
-        self._runner = Runner(self._model, Mode.TRAIN)
+        self._runner = Runner(self._model, Mode.TRAIN, total - self._start)
+        kernels.keep_kernels(self._runner, resumed)
         self.samples_per_call = self._steps_per_call * self._runner.global_batch_size
         data = self._model.train_data(self._start * self._runner.micro_batches_per_step)
         self._runner.build(data, self._steps_per_call)
@@ -134,6 +137,7 @@ class TrainingLoop:
             **self._stopwatch.summary(),
             "skipped_steps": 0 if self._skipped_steps is None else int(session.run(self._skipped_steps)),
             "metrics": self._metrics,
+            **kernels.record(self._runner),
         }
         self.saved = Checkpoints(self._folder).save(
             self._step, self._config, strict_json(training), lambda prefix: self._write_variables(session, prefix)

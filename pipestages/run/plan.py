@@ -13,6 +13,7 @@ from pipestages.backends import choose_backend
 from pipestages.errors import UserError
 from pipestages.run import folder
 from pipestages.run.console import shorten, table
+from pipestages.run.keys import left_to_planner
 from pipestages.run.model import Mode, Model, Program
 from pipestages.run.runner import Runner, fresh_graph
 
@@ -34,6 +35,7 @@ def plan(model: Model, output: Optional[Path] = None, costing: Optional[Costing]
         runner = Runner(model, Mode.TRAIN)
         description = describe(runner, costing.columns if costing else None)
     settings = {name: value for name, value in model.config.items() if value is not None}
+    settings = {name: value for name, value in settings.items() if name not in left_to_planner(model.config)}
     steps: Optional[int] = None
     try:
         steps = model.train_steps()
@@ -71,9 +73,11 @@ def describe(runner: Runner, more: Optional[Mapping[str, Sequence[str]]] = None)
     columns.update(more or {})
     columns["layers"] = [shorten(row["layers"]) for row in stages]
     schedule = ps.PipelineSchedule.parse(runner.options["pipeline_schedule"]).name
+    if not runner.is_planned and "pipeline_schedule" in left_to_planner(runner.config):
+        schedule = "the planner's"
     return (
         f"{table(list(columns), list(zip(*columns.values())))}\n"
         f"Back end: {choose_backend()}. Schedule: {schedule}. Global batch: {runner.global_batch_size:,} = "
         f"micro-batch {runner.config['micro_batch_size']} x count {runner.micro_batches_per_replica} "
         f"x replicas {runner.options['replicas']}."
-    )
+    ) + (f"\nKernels: {runner.kernels}" if runner.kernels else "")

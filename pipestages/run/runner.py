@@ -7,7 +7,7 @@ from typing import Any, Dict, Iterator, Mapping, Optional
 import numpy as np
 
 import pipestages as ps
-from pipestages.backends import GRAPHCORE, choose_backend, load_backend
+from pipestages.backends import ENGINE, GRAPHCORE, choose_backend, load_backend
 from pipestages.errors import UserError
 from pipestages.notices import report_once
 from pipestages.run.config import Config
@@ -32,11 +32,13 @@ def fresh_graph(config: Config) -> Iterator[None]:
         try:
             yield
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
-            request = re.search(r"(OOM when allocating|Unable to allocate) .*", str(error))
+            request = re.search(r"(OOM when allocating|Unable to allocate|Out of memory while) .*", str(error))
             if request is None:
                 raise
+            stage = re.search(r"Out of memory( in stage \d+)", str(error))
             raise RunFailed(
-                f"Out of memory ({request.group(0)}). Lower micro_batch_size, or set enable_recomputation."
+                f"Out of memory{stage.group(1) if stage else ''} ({request.group(0)}). "
+                "Lower micro_batch_size, or set enable_recomputation."
             ) from None
 
 
@@ -84,10 +86,11 @@ class Runner:
 
     Attributes:
         options: the keywords of `pipeline()` beside the stages and the feeds. They may be changed before `build`.
+        kernels: the engine's choice, after `build`.
     """
 
-    def __init__(self, model: Model, mode: Mode) -> None:
-        self.config = model.config
+    def __init__(self, model: Model, mode: Mode, expected_steps: int = 0) -> None:
+        self.config, self.is_planned = model.config, model.plan is not None
         self.learning_rate = tf.placeholder(tf.float32, [], "learning_rate") if mode is Mode.TRAIN else None
         self.program = model.program(mode, self.learning_rate)
         if mode is Mode.TRAIN and self.program.optimizer_function is None:
@@ -102,9 +105,15 @@ class Runner:
             "recompute": self.config["enable_recomputation"],
             "merge_weight_gradients": self.config["merge_weight_gradients"] if mode is Mode.TRAIN else 1,
             "precision": ps.PrecisionPolicy.parse(self.config["precision_policy"]),
+            "kernels": self.config["kernels"],
+            **({"expected_steps": expected_steps} if choose_backend() == ENGINE else {}),
             **self.program.options,
             **(model.plan.options if model.plan and mode is Mode.TRAIN else {}),
         }
+        if model.plan and self.config["device_memory"] is not None and choose_backend() == ENGINE:
+            # The plan has no room for further micro-batches in flight.
+            self.options["kernels"] = self.options["kernels"] or "in_flight=1"
+        self.kernels: Optional[ps.Kernels] = None
         prepare_backend(self.config)
 
     @property
@@ -134,7 +143,7 @@ class Runner:
             device_mapping=self.program.device_mapping,
             **self.options,
         )
-        self.initializer = infeed.initializer
+        self.initializer, self.kernels = infeed.initializer, ps.kernels_of(step)
         # One trip into TensorFlow for each call, not two.
         with tf.control_dependencies([step]):
             self.outputs = name_outputs(self.program, outfeed.dequeue())

@@ -4,7 +4,6 @@ import contextlib
 import logging
 from typing import Dict, Optional
 
-from pipestages import cluster
 from pipestages.run import folder
 from pipestages.run.auto import settle
 from pipestages.run.checkpoints import Checkpoint, Checkpoints
@@ -31,8 +30,7 @@ def train(job: Job, stop_after: Optional[int] = None) -> None:
         if checkpoint is None or start < total:
             if checkpoint is not None:
                 _logger.info("Resuming from %s, at step %d of %d.", checkpoint.folder, start, total)
-            with cluster.using(None):  # The planner times each layer in this process.
-                settle(job.model, job.output, save=True)
+            settle(job.model, job.output, save=True)
             checkpoint = _train(job, checkpoint, min(total, start + (stop_after or total)), total)
         else:
             _logger.info("%s is already at step %d of %d, so there is nothing to train.", job.output, start, total)
@@ -60,7 +58,7 @@ def _prepare_folder(job: Job) -> Optional[Checkpoint]:
 
 def _train(job: Job, resumed: Optional[Checkpoint], stop: int, total: int) -> Checkpoint:
     with fresh_graph(job.model.config):
-        loop = TrainingLoop(job, resumed, stop)
+        loop = TrainingLoop(job, resumed, stop, total)
         try:
             loop.run()
         except Stopped:

@@ -13,6 +13,7 @@ from typing import Callable, Dict, Iterator, List, Mapping, Optional, Sequence
 import numpy as np
 
 import pipestages as ps
+from pipestages import tfcompat
 from pipestages.errors import UserError
 from pipestages.run import folder
 from pipestages.run.auto import settle
@@ -58,8 +59,9 @@ def verify(model: Model, steps: int, tolerance: float, output: Optional[Path] = 
     model = _without_randomness(model)
     settle(model, output)
     rates = _learning_rates(model, steps)
-    states = _pipelined_states(model, rates)
-    comparisons = list(_compare_with_plain_loop(model, states, rates, tolerance))
+    with tfcompat.whole_float32():  # or a GPU's rounding would hide all but gross faults
+        states = _pipelined_states(model, rates)
+        comparisons = list(_compare_with_plain_loop(model, states, rates, tolerance))
     worst = {c.variable: c for c in sorted(comparisons, key=lambda c: (not c.agrees, c.share))}
     rows = [
         (

@@ -91,7 +91,7 @@ def test_other_ways_to_cut(settings, layers, devices):
 def test_ipus_get_fixed_shapes_and_stochastic_rounding(monkeypatch, caplog):
     monkeypatch.setattr("bert.program.choose_backend", lambda: "graphcore")
     model = tiny(precision=16, trim_padding=True)
-    assert "jit" not in model.program(Mode.EVAL, None).options
+    model.program(Mode.EVAL, None)
     assert "trim_padding has no effect" in caplog.text
     assert model.config["stochastic_rounding"] is True
     assert tiny(precision=16, stochastic_rounding=False).config["stochastic_rounding"] is False

@@ -53,14 +53,16 @@ class Region:
         self._graph = tf.get_default_graph()
         self._first, self._context = self._graph.version + 1, tfcompat.control_flow_context(self._graph)
         self._spans: List[range] = []
+        self.is_compiling = False
 
     @contextlib.contextmanager
     def compiling(self, allowed: bool = True) -> Iterator[None]:
         """The ops made inside may be compiled."""
-        first = self._graph.version
+        first, before = self._graph.version, self.is_compiling
+        self.is_compiling = allowed and bool(self.compiled)
         yield
-        if allowed and self.compiled:
-            self._spans.append(range(first, self._graph.version))
+        self._spans += [range(first, self._graph.version)] if self.is_compiling else []
+        self.is_compiling = before
 
     def finish(self, ends: List[tf.Operation], gate: Optional[tf.Operation] = None) -> None:
         """Compile what `ends` need, which must not be compiled themselves. Each call waits for `gate`."""

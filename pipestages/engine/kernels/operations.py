@@ -53,6 +53,7 @@ _OTHERS = _names(
     DepthToSpace DynamicStitch Fill InvertPermutation L2Loss LogSoftmax MatrixBandPart Max Mean Min NoOp OneHot Pack
     Pad PadV2 Prod Range ReverseV2 Slice Softmax SoftmaxCrossEntropyWithLogits SpaceToDepth Split SplitV
     StatelessRandomUniformFullIntV2 StridedSlice StridedSliceGrad Sum Tile Transpose Unpack
+    XlaOptimizationBarrier
     """
 )
 COMPILABLE = VIEWS | ELEMENTWISE | SHAPES | CONTRACTIONS | INDEXED | VARIABLE_ACCESSES | _OTHERS

@@ -15,7 +15,7 @@ from pipestages.tfcompat import tf
 
 _USUAL_GAIN = 0.1
 # For a run of unknown length: the steps that it is taken to have, and the most seconds to stake on that guess.
-_ASSUMED_STEPS, _LARGEST_STAKE = 10_000, 90
+_ASSUMED_STEPS, _LARGEST_STAKE = 1000, 60
 
 _logger = logging.getLogger(__name__)
 

@@ -6,7 +6,8 @@ import statistics
 from dataclasses import replace
 from typing import Any, Callable, Dict, List
 
-from pipestages import machine, tfcompat
+from pipestages import machine
+from pipestages.engine.kernels import products
 from pipestages.engine.tuning.rule import at_once, most_in_flight
 from pipestages.engine.tuning.workload import Workload
 from pipestages.kernels import Kernels
@@ -20,12 +21,12 @@ _logger = logging.getLogger(__name__)
 
 
 def changes(workload: Workload, start: Kernels) -> List[Dict[str, Any]]:
-    found: List[Dict[str, Any]] = []
-    has_products = any(op.type == "MatMul" and op.outputs[0].dtype.name == "float32" for op in workload.ops)
-    if has_products and not tfcompat.onednn_is_off():
-        found.append({"matmul": "batched"})
-    found += [{"xla": xla} for xla in ("none", "elementwise", "all") if xla != start.xla]
+    """What to try, each on top of the changes that have won before it."""
     cores, in_flight = machine.cores(), start.in_flight or 1
+    found: List[Dict[str, Any]] = [{"matmul": "batched"}] if any(map(products.can_batch, workload.ops)) else []
+    found.append({"xla": "elementwise" if start.xla == "none" else "none"})
+    forms = ["plain", "transposed"] if any(map(products.can_transpose, workload.ops)) else ["plain"]
+    found += [{"xla": "all", "matmul": form, "threads": cores} for form in reversed(forms)]
     if cores > workload.busy:  # the other ways to use spare cores
         layouts = dict.fromkeys([(in_flight, 1), (in_flight, cores), (max(in_flight // 2, 1), cores), (1, cores)])
         found += [{"in_flight": n, "threads": t} for n, t in layouts if (n, t) != (in_flight, start.threads)]

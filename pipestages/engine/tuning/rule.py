@@ -17,9 +17,11 @@ def by_rule(workload: Workload, given: Kernels) -> Kernels:
         cause = "the Sequential schedule has one" if workload.takes_turns else "replicas meet within each"
         report_once(f"in_flight={in_flight} has no effect: {cause} micro-batch at a time.")
         in_flight = 1
-    # Threads that share a kernel wait for each other, so they get only what the micro-batches cannot use.
-    threads = 1 if at_once(workload, in_flight) >= machine.cores() else machine.cores()
-    filled = Kernels(given.xla or _xla(workload), "plain", threads=threads)
+    xla = given.xla or _xla(workload)
+    # Threads that share a kernel wait for each other, so they get only what the micro-batches cannot use. But they are
+    # also the ones that run a compiled function, and with only one the devices would take turns.
+    has_spare = at_once(workload, in_flight) < machine.cores() or (xla == "all" and not tfcompat.IS_TF1)
+    filled = Kernels(xla, "plain", threads=machine.cores() if has_spare else 1)
     return replace(filled, **{**given.given(), "in_flight": in_flight})
 
 

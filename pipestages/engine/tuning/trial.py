@@ -25,7 +25,7 @@ class CannotImitate(Exception):
 class Trial:
     def __init__(self, analysis: Analysis, count: int, kernels: Kernels, demand: Demand) -> None:
         self.kernels = kernels
-        with tf.Graph().as_default() as graph, tfcompat.control_flow_version(1):
+        with tf.Graph().as_default() as graph, tf.name_scope("trial"), tfcompat.control_flow_version(1):
             imitations = _Imitations(analysis.flow)
             readers = [imitations] if analysis.flow.trace.elements else []
             self._step = Lowering(analysis, Counts(count, 1), kernels).without_update(imitations.copier, readers)

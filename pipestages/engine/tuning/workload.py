@@ -11,6 +11,7 @@ from pipestages.schedule import PipelineSchedule
 from pipestages.tfcompat import tf
 
 _SECONDS_PER_OP = 2e-6  # in TensorFlow's executor
+_STEERING_OPS = 30  # in each device's loop
 
 
 class Workload:
@@ -37,7 +38,7 @@ class Workload:
         self.size = sum(costs.size(tensor) for op in self.ops if op.type not in VIEWS for tensor in op.outputs)
         self.weights = sum(costs.size(tensor) for op in flow.at(Rate.STEP) for tensor in op.outputs)
         self.seconds = sum(map(costs.arithmetic, self.ops)) / costs.FLOPS + 2 * self.size / costs.BYTES_PER_SECOND
-        self.seconds += len(self.ops) * _SECONDS_PER_OP
+        self.seconds += (len(self.ops) + _STEERING_OPS * self.placement.loops) * _SECONDS_PER_OP
 
     def key(self) -> str:
         """Differs between pipelines, and between machines, for which other kernels may be fastest."""
@@ -49,5 +50,5 @@ class Workload:
 
 def this_machine() -> str:
     """Differs between machines on which the same kernels may round otherwise, or others be fastest."""
-    gpus = len(tf.config.experimental.get_visible_devices("GPU"))
+    gpus = machine.gpus()[:1] * tfcompat.visible_gpus()
     return machine.digest(machine.processor(), machine.cores(), gpus, tf.__version__, tfcompat.onednn_is_off())

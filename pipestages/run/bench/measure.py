@@ -70,7 +70,7 @@ def _lasts(model: Model, steps: int) -> bool:
 
 def _training_calls(model: Model, stop: int) -> _Calls:
     settle(model)
-    loop = TrainingLoop(Job(model, Path()), None, stop)
+    loop = TrainingLoop(Job(model, Path()), None, stop, stop)
     for metrics in loop.calls():
         yield loop.samples_per_call, metrics
 

@@ -1,12 +1,12 @@
-"""BERT-mini: four layers of width 256. It pre-trains with the full vocabulary, a tied word table, and AdamW."""
+"""BERT's settings and data. It pre-trains with the full vocabulary, a tied word table, and AdamW."""
 
 from typing import Dict, Sequence
 
 import numpy as np
 
-from benchmarks.workloads import TOKENS, Workload, normal
+from benchmarks.workloads import Workload, normal
 
-VOCABULARY, MASKED, POSITIONS, ENCODERS = 30522, 20, 512, 4
+VOCABULARY, MASKED, POSITIONS = 30522, 20, 512
 LEARNING_RATE, WEIGHT_DECAY, EPSILON = 1e-4, 0.01, 1e-6
 INPUTS = ("input_ids", "segment_ids", "input_mask")
 
@@ -23,12 +23,12 @@ def fields(workload: Workload) -> Dict[str, np.ndarray]:
 
 
 def data(workload: Workload) -> Dict[str, np.ndarray]:
-    random, leading = np.random.RandomState(0), (workload.count, workload.micro_batch)
+    random, leading, tokens = np.random.RandomState(0), (workload.count, workload.micro_batch), workload.tokens
     return {
-        "input_ids": random.randint(VOCABULARY, size=leading + (TOKENS,)),
-        "segment_ids": random.randint(2, size=leading + (TOKENS,)),
-        "input_mask": (np.arange(TOKENS) < random.randint(TOKENS - 8, TOKENS + 1, size=leading + (1,))).astype(int),
-        "masked_lm_positions": random.randint(TOKENS - 8, size=leading + (MASKED,)),
+        "input_ids": random.randint(VOCABULARY, size=leading + (tokens,)),
+        "segment_ids": random.randint(2, size=leading + (tokens,)),
+        "input_mask": (np.arange(tokens) < random.randint(tokens - 8, tokens + 1, size=leading + (1,))).astype(int),
+        "masked_lm_positions": random.randint(tokens - 8, size=leading + (MASKED,)),
         "masked_lm_ids": random.randint(VOCABULARY, size=leading + (MASKED,)),
         "next_sentence_labels": random.randint(2, size=leading + (1,)),
     }
