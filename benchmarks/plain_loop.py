@@ -109,6 +109,7 @@ def prepare_default(workload: Workload) -> Callable[[], float]:
 
 
 def prepare_compiled(workload: Workload) -> Callable[[], float]:
+    tf.disable_tensor_equality()  # autocast keeps tensors in dicts, also those of a function
     return _prepare(workload, Settings(compiled=True))
 
 

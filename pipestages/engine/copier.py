@@ -112,7 +112,11 @@ class Copier:
         moves = [] if self._flow.is_update(op) else [follow_caller(self._flow.trace.devices)]
         edit_calls(node, name_under(tf.get_default_graph().get_name_scope()), *moves)
         with tf.control_dependencies(waits):
-            return tfcompat.copy_op(op, node, inputs)
+            made = tfcompat.copy_op(op, node, inputs)
+        if self.region.gate and (any(called_functions(node)) or tfcompat.function_definition(made.graph, node.op)):
+            # TensorFlow takes a call apart, and the parts that use only weights would run while the slot is off.
+            tfcompat.set_control_inputs(made, list(dict.fromkeys([*made.control_inputs, self.region.gate])))
+        return made
 
     def _as_chosen(self, op: tf.Operation, node: tfcompat.NodeDef, inputs: List[tf.Tensor]) -> List[tf.Tensor]:
         form, is_compiled = self.region.kernels.matmul, self.region.is_compiling

@@ -14,7 +14,6 @@ All that steers a loop is int32, which TensorFlow keeps in the host's memory eve
 
 from typing import Any, Dict, List, Sequence, Tuple
 
-from pipestages import tfcompat
 from pipestages.engine.copier import Copier
 from pipestages.engine.dataflow import Dataflow
 from pipestages.engine.effects import called_functions
@@ -25,6 +24,7 @@ from pipestages.engine.position import Position
 from pipestages.engine.recorder import Phase
 from pipestages.engine.resources import Resources
 from pipestages.engine.segments import Key, Program, Segment
+from pipestages.engine.storage import host_of
 from pipestages.schedule import Kind
 from pipestages.tfcompat import nest, tf
 
@@ -40,20 +40,21 @@ class DeviceLoops:
         """Walk through `table`. `shared` has what was computed once for this step. The results mark the end."""
 
         def iteration(offset: tf.Tensor, marks: List[Waits]) -> List[Any]:
-            following, idle, *turns = tf.unstack(tf.slice(table, tf.stack([offset]), [len(slots) + 2]))
+            following, idle, *turns = tf.unstack(tf.slice(table, tf.stack([offset]), width), len(slots) + 2)
             passed: List[Waits] = []
             for key, turn, own in zip(slots, turns, marks):
-                # It follows its own last receive, or with one iteration in flight the slot before it.
-                with tf.name_scope(str(key)), tf.control_dependencies(own[:1] if own or not passed else passed[-1]):
-                    switch = tf.raw_ops.Switch(data=turn, pred=turn > idle)
-                    passed.append(self._slot(self._program.segments[key], switch, own[1:], copy, shared))
-            if self._in_flight > 1:
-                return [following, passed]
-            with tf.control_dependencies(passed[-1]):
-                return [tf.identity(following), marks]
+                with tf.name_scope(str(key)):
+                    # It follows its own last receive, or with one iteration in flight the slot before it.
+                    with tf.control_dependencies(own[:1] if own or not passed else passed[-1]):
+                        switch = tf.raw_ops.Switch(data=following, pred=turn > idle)
+                    passed.append(self._slot(self._program.segments[key], switch, turn, own[1:], copy, shared))
+            return [following, passed] if self._in_flight > 1 else [passed[-1][0], marks]
 
-        with tf.device(self._placement.name(slots[0].stage, copy)):
-            length, start = tf.size(table), tf.constant(0)
+        device = self._placement.name(slots[0].stage, copy)
+        with tf.device(host_of(device)):  # TensorFlow would move constants into the loop, where each costs an op
+            length, width = tf.raw_ops.DeepCopy(x=tf.size(table)), tf.raw_ops.DeepCopy(x=[len(slots) + 2])
+        with tf.device(device):
+            start = tf.constant(0)
             ends = tf.while_loop(
                 lambda offset, _: offset < length,
                 iteration,
@@ -64,22 +65,24 @@ class DeviceLoops:
             )
         return nest.flatten(ends)
 
-    def _slot(self, segment: Segment, switch: Sequence[tf.Tensor], earlier: Waits, copy: int, shared: Copier) -> Waits:
-        """Run `segment` if `switch` is on. Return the marks that it has received, if turns overlap, and has ended.
+    def _slot(
+        self, segment: Segment, switch: Sequence[tf.Tensor], turn: tf.Tensor, earlier: Waits, copy: int, shared: Copier
+    ) -> Waits:
+        """Run `segment` if `switch` is on. Return the switch's value once it has received, if turns overlap, and ended.
 
-        A `tf.cond` would pass each weight and accumulator through a Switch of its own, in every iteration. Here only
-        the turn does, and every op of the segment waits for that.
+        A `tf.cond` would pass each weight and accumulator through a Switch of its own, in every iteration. Here there
+        is one, and every op of the segment waits for it.
         """
-        turn = tf.identity(switch[1], "turn")
-        with self._compiler.region(segment) as region:
-            with tf.control_dependencies([turn]):
+        gate = tf.identity(switch[1], "on").op
+        with self._compiler.region(segment, gate) as region:
+            with tf.control_dependencies([gate]):
                 at = Position.of(self._placement, copy, turn)
                 received, done = self._segment(segment, at, shared.child(at, region), earlier)
             marks = []
             for waits in ([received] if earlier else []) + [received + done + earlier]:
                 with tf.control_dependencies(waits):
                     marks.append(tf.raw_ops.Merge(inputs=list(switch))[0])
-            region.finish([mark.op for mark in marks], turn.op)
+            region.finish([mark.op for mark in marks])
         return marks
 
     def _segment(self, segment: Segment, at: Position, copier: Copier, earlier: Waits) -> Tuple[Waits, Waits]:
@@ -90,7 +93,7 @@ class DeviceLoops:
         copier.bind([one.handle for one in state], [one.stand_ins[at.copy].handle for one in state])
         with tf.control_dependencies(earlier):
             swaps = {one.handle: one.swap_in(at) for one in state}
-        done = self._compute(segment, at, copier, swaps, earlier)
+        done = self._compute(segment, copier, swaps, earlier)
         with tf.control_dependencies(done):
             done += [op for one in state for op in one.swap_out(at)]
         done += self._check_indices(segment, at, copier, earlier)
@@ -113,9 +116,7 @@ class DeviceLoops:
             copier.bind(tensors, values)
         return [values[0].op for _, values in arrivals]
 
-    def _compute(
-        self, segment: Segment, at: Position, copier: Copier, swaps: Dict[tf.Tensor, Waits], earlier: Waits
-    ) -> Waits:
+    def _compute(self, segment: Segment, copier: Copier, swaps: Dict[tf.Tensor, Waits], earlier: Waits) -> Waits:
         flow, effects = self._flow, []
         for op in segment.ops:
             if op.outputs and copier.has(op.outputs[0]):
@@ -129,9 +130,6 @@ class DeviceLoops:
             is_ordered = bool(state) or own.must_run or bool(earlier and (own.varies or (own.draws and calls)))
             with tf.device(self._own_device(op)):
                 copier.copy(op, after + (earlier if is_ordered else []))
-            if calls:  # TensorFlow takes it apart, and the parts that use only weights would run in idle turns too
-                made = copier.value(op.outputs[0]).op if op.outputs else copier.copies[op]
-                tfcompat.set_control_inputs(made, list({*made.control_inputs, at.turn.op}))
             if is_ordered:
                 effects.append(copier.copies[op])
         return effects

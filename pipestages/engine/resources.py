@@ -125,9 +125,11 @@ class Resources:
 
     def verdicts(self) -> List[tf.Operation]:
         """Ops that fail if a compiled op met a bad index in this step."""
-        verdicts = []
+        scope = tf.get_default_graph().get_name_scope()
+        verdicts: List[tf.Operation] = []
         for key, checks in self.checks.items():
-            with tf.name_scope(f"stage_{key.stage}"):
+            # In a micro-batch's order, since a gradient's check finds the same index again.
+            with tf.name_scope(f"{scope}/stage_{key.stage}/"), tf.control_dependencies(verdicts):
                 verdicts += [op for check in checks for op in check.verdicts()]
         return verdicts
 

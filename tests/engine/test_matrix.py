@@ -42,19 +42,32 @@ LAYOUTS = {
     },
 }
 
+# Each is a way to run any layout.
+KERNELS = {
+    "default": None,
+    "compiled": "xla=all matmul=transposed in_flight=1",
+    "compiled_in_flight": "xla=all in_flight=3",
+    "mixed_in_flight": "xla=elementwise matmul=batched in_flight=3",
+}
+
 # The models take these rounds in turn, and the rest of the product is marked `exhaustive`. Each round has both
-# optimizers, replicas, a device with two stages, B apart from W, and runs with and without recomputation.
+# optimizers, replicas, a device with two stages, B apart from W, runs with and without recomputation, and each action
+# as one compiled function.
 ROUNDS = [
-    [("interleaved", "adam"), ("v_replicas", "sgd"), ("grouped", "sgd")],
-    [("looped", "adam"), ("zero_bubble", "sgd"), ("gpipe_replicas", "sgd")],
-    [("v_replicas", "adam"), ("sequential", "sgd"), ("looped", "sgd")],
-    [("zero_bubble", "adam"), ("interleaved", "sgd"), ("gpipe_replicas", "sgd")],
+    [("interleaved", "adam", "compiled"), ("v_replicas", "sgd", "default"), ("grouped", "sgd", "mixed_in_flight")],
+    [("looped", "adam", "default"), ("zero_bubble", "sgd", "mixed_in_flight"), ("gpipe_replicas", "sgd", "compiled")],
+    [("v_replicas", "adam", "compiled"), ("sequential", "sgd", "default"), ("looped", "sgd", "compiled_in_flight")],
+    [
+        ("zero_bubble", "adam", "compiled"),
+        ("interleaved", "sgd", "mixed_in_flight"),
+        ("gpipe_replicas", "sgd", "default"),
+    ],
 ]
 
 
 def cells():
     for model, chosen in zip(models.FEATURES, itertools.cycle(ROUNDS)):
-        for cell in itertools.product(LAYOUTS, OPTIMIZERS):
+        for cell in itertools.product(LAYOUTS, OPTIMIZERS, KERNELS):
             yield pytest.param(model, *cell, marks=[] if cell in chosen else [pytest.mark.exhaustive])
 
 
@@ -63,14 +76,16 @@ def expected(model, optimizer="sgd", reduction="sum", replicas=1, count=4):
     return run_plain(Case(model, count, optimizer=optimizer, reduction=reduction, replicas=replicas))
 
 
-@pytest.mark.parametrize("model, layout, optimizer", list(cells()))
-def test_every_variable_equals_the_plain_loop(model, layout, optimizer):
+@pytest.mark.parametrize("model, layout, optimizer, kernels", list(cells()))
+def test_every_variable_equals_the_plain_loop(model, layout, optimizer, kernels, monkeypatch):
+    monkeypatch.setattr("pipestages.engine.kernels.compiler.WORTH_FUSING", 1)  # these models' tensors are tiny
     case = Case(model, optimizer=optimizer, **LAYOUTS[layout])
+    case.options = {**case.options, "kernels": KERNELS[kernels]}
     assert_same(run_pipelined(case), expected(model, optimizer, case.reduction, case.replicas))
 
 
 def test_every_schedule_is_in_a_round():
-    schedules = {LAYOUTS[layout]["options"]["pipeline_schedule"] for layout, _ in itertools.chain(*ROUNDS)}
+    schedules = {LAYOUTS[layout]["options"]["pipeline_schedule"] for layout, *_ in itertools.chain(*ROUNDS)}
     assert schedules == set(PipelineSchedule.__members__)
 
 
@@ -81,9 +96,9 @@ def test_compiled_segments_equal_the_plain_loop(model):
 
 def test_schedules_and_recomputation_give_identical_bits():
     layouts = [{"pipeline_schedule": name} for name in (*PipelineSchedule, SPLIT)]
-    first = run_pipelined(Case(models.tied_embedding))
+    first = run_pipelined(Case(models.tied_embedding, options={"jit": False}))
     for options in layouts + [{"recompute": True}, {"device_mapping": [1, 0, 1]}]:
-        assert_same(run_pipelined(Case(models.tied_embedding, options=options)), first, exactly=True)
+        assert_same(run_pipelined(Case(models.tied_embedding, options={**options, "jit": False})), first, exactly=True)
 
 
 def five_stages():

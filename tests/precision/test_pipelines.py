@@ -175,6 +175,8 @@ def test_dynamic_shapes_keeps_ops_of_changing_shape_from_the_compiler(graph, dyn
         return one_layer(tf.boolean_mask(x, x[:, 0] > 0))
 
     build([stage], ps.PrecisionPolicy(dynamic_shapes=dynamic_shapes), data=X, jit=True)
-    compiled = [op for op in graph.get_operations() if "_XlaScope" in op.node_def.attr]
+    graph_def = graph.as_graph_def()
+    compiled = [node for node in graph_def.node if "_XlaScope" in node.attr]
+    compiled += [node for one in graph_def.library.function if "_XlaMustCompile" in one.attr for node in one.node_def]
     assert compiled
-    assert any(op.type == "Tanh" for op in compiled) != dynamic_shapes
+    assert any(node.op == "Tanh" for node in compiled) != dynamic_shapes

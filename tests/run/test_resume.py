@@ -73,3 +73,16 @@ def test_the_saved_config_is_found_from_any_name_of_a_checkpoint(trained):
     for name in ("out", "out/ckpt-3", "out/ckpt-3/model.ckpt"):
         assert saved_config(str(trained.folder / name))["width"] == 8
     assert saved_config(str(trained.folder)) is None
+
+
+def test_a_resumed_run_keeps_its_kernels_unless_the_config_or_the_machine_changes(workspace, monkeypatch):
+    def kernels_after_a_step(**settings):
+        assert workspace.run("train", "--stop-after", "1", **settings) == 0
+        return workspace.results()["training"]["kernels"]
+
+    first = kernels_after_a_step(kernels="matmul=transposed threads=3")
+    assert "matmul=transposed" in first and "threads=3" in first
+    assert kernels_after_a_step() == first
+    assert "threads=5" in kernels_after_a_step(kernels="{threads: 5}")
+    monkeypatch.setattr("pipestages.machine.processor", lambda: "another")
+    assert "threads=5" not in kernels_after_a_step()

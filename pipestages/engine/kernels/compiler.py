@@ -31,14 +31,14 @@ class Compiler:
             self.compiled = {op for op in self.compiled if op.type not in kept}
 
     @contextlib.contextmanager
-    def region(self, segment: Optional[Segment] = None) -> Iterator["Region"]:
+    def region(self, segment: Optional[Segment] = None, gate: Optional[tf.Operation] = None) -> Iterator["Region"]:
         """The place to lower one segment, or without one a step's own ops."""
         marked: Attributes = {}
         if tfcompat.IS_TF1 and segment is not None:
             marked = cluster_attributes(self._flow, segment, str(self.kernels.xla), self._with_varying_shapes)
         others = {"_XlaCompile": tf.AttrValue(b=False)} if marked else {}
         with tfcompat.attribute_scope(tf.get_default_graph(), others):
-            yield Region(self, marked)
+            yield Region(self, marked, gate)
 
 
 class Region:
@@ -46,9 +46,11 @@ class Region:
 
     Attributes:
         attributes: to add to the copies of these traced ops.
+        gate: an op that runs only when the segment is to, and that every call has to wait for.
     """
 
-    def __init__(self, compiler: Compiler, attributes: Attributes) -> None:
+    def __init__(self, compiler: Compiler, attributes: Attributes, gate: Optional[tf.Operation]) -> None:
+        self.gate = gate
         self.kernels, self.compiled, self.attributes = compiler.kernels, compiler.compiled, attributes
         self._graph = tf.get_default_graph()
         self._first, self._context = self._graph.version + 1, tfcompat.control_flow_context(self._graph)
@@ -64,8 +66,8 @@ class Region:
         self._spans += [range(first, self._graph.version)] if self.is_compiling else []
         self.is_compiling = before
 
-    def finish(self, ends: List[tf.Operation], gate: Optional[tf.Operation] = None) -> None:
-        """Compile what `ends` need, which must not be compiled themselves. Each call waits for `gate`."""
+    def finish(self, ends: List[tf.Operation]) -> None:
+        """Compile what `ends` need, which must not be compiled themselves."""
         if not self._spans:
             return
         every, is_whole = self._graph.get_operations(), self.kernels.xla == "all"
@@ -76,7 +78,9 @@ class Region:
             is_wanted = is_whole or op.type not in operations.VARIABLE_ACCESSES
             if is_here and is_wanted and device is not None and operations.has_xla_form(op):
                 candidates[op] = device
-        Outliner(ends, self._first, candidates, not is_whole).run(_has_work if is_whole else _gains_from_fusion, gate)
+        Outliner(ends, self._first, candidates, not is_whole).run(
+            _has_work if is_whole else _gains_from_fusion, self.gate
+        )
 
 
 def _device_of(op: tf.Operation) -> Optional[str]:

@@ -69,6 +69,8 @@ class _Imitations:
         op = tensor.op
         if op.type == "VarHandleOp":
             return self._variable(op.get_attr("dtype"), tf.TensorShape(op.get_attr("shape")), op.device).handle
+        if tensor.dtype == tf.variant:  # what a conditional keeps for its gradient, which is left out too
+            return tf.raw_ops.OptionalNone()
         known = None if tensor.dtype.is_floating else tf.get_static_value(tensor)
         if known is not None:
             return tf.constant(known, tensor.dtype)
@@ -78,7 +80,7 @@ class _Imitations:
         return value
 
     def _variable(self, dtype: tf.DType, shape: tf.TensorShape, device: str) -> Scratch:
-        if not shape.is_fully_defined() or dtype in (tf.resource, tf.variant):
+        if not shape.is_fully_defined() or dtype == tf.resource:
             raise CannotImitate
         variable = Scratch("imitation", dtype, shape, device)
         # Zero is a valid index and label. Floats differ, so that they lie on pages of their own, as real ones do.
