@@ -1,7 +1,9 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+ROOT = Path(__file__).parent
 PACKAGES = ["pipestages", "estimators", "resnet", "bert", "ipu_compat"]
 EXTRAS = {
     "bert": ["tokenizers>=0.12,<1", "scikit-learn", "scipy"],  # 1.0 gives no offsets, which SQuAD needs
@@ -12,14 +14,14 @@ EXTRAS = {
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
 EXTRAS["test"] = EXTRAS["all"] + ["pytest", "pytest-xdist", "hypothesis"]
 EXTRAS["gpu"] = ['tensorflow[and-cuda]; sys_platform == "linux" and python_version >= "3.9"']  # several GB
-EXTRAS["lint"] = ["ruff", "mypy", "types-PyYAML", "types-tqdm"]
+EXTRAS["lint"] = ["ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-PyYAML", "types-tqdm"]
 EXTRAS["peer"] = ["torch==2.13.0"]
 
 setup(
     name="pipestages",
-    version="0.1.0",
+    version=re.findall(r'__version__ = "(.*)"', (ROOT / "pipestages/__init__.py").read_text())[0],
     description="Pipeline-parallel training for TensorFlow 1-style graphs",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.6",
@@ -32,6 +34,7 @@ setup(
         "pyyaml",
         "tqdm",
         "pillow",
+        "typing_extensions",
         "wrapt",
         "networkx",
         "platformdirs",
@@ -41,7 +44,7 @@ setup(
     ],
     extras_require=EXTRAS,
     entry_points={
-        "console_scripts": ["pipestages = pipestages.run.cli:main"],
+        "console_scripts": ["pipestages = pipestages.cli.main:main"],
         "pipestages.models": ["resnet = resnet.model:MODEL", "bert = bert.model:MODEL"],
     },
 )

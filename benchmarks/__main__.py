@@ -4,9 +4,18 @@ import argparse
 import importlib
 from typing import Dict, Iterable, List
 
-from benchmarks import efficiency, scaling, speed
-from benchmarks.contenders import COMPILED_TORCH, DEFAULT_LOOP, ENGINE, MERGED, PEER, TORCH_LOOP, TUNED_LOOP, XLA_LOOP
+from benchmarks.contenders.processes import (
+    COMPILED_TORCH,
+    DEFAULT_LOOP,
+    ENGINE,
+    MERGED,
+    PEER,
+    TORCH_LOOP,
+    TUNED_LOOP,
+    XLA_LOOP,
+)
 from benchmarks.reporting import print_table
+from benchmarks.tables import efficiency, scaling, speed
 from benchmarks.workloads import WORKLOADS, suits_this_machine
 
 OTHERS = {
@@ -33,7 +42,7 @@ def _print_speeds(arguments: argparse.Namespace) -> None:
 
     print_table(["workload", "samples/s"] + [f"against {name}" for name in names[1:]], rows())
     if arguments.chart:
-        from benchmarks import chart  # here, since only this needs matplotlib
+        from benchmarks.tables import chart  # here, since only this needs matplotlib
 
         chart.draw(results, arguments.chart)
 
@@ -67,7 +76,9 @@ def main() -> None:
         print_table(scaling.HEADER, scaling.rows(rounds=3))
     for name in ("waiting", "projection"):
         if name in arguments.tables:
-            table = importlib.import_module("benchmarks." + name)  # last, since one of them loads TensorFlow here
+            table = importlib.import_module(
+                "benchmarks.tables." + name
+            )  # last, since one of them loads TensorFlow here
             print_table(table.HEADER, table.rows())
 
 

@@ -8,22 +8,23 @@ from typing import Any, Iterator, List
 
 import numpy as np
 
-from benchmarks import contenders, speed
-from benchmarks.cluster_workers import Workers
-from benchmarks.contenders import ENGINE, PEER
+from benchmarks.contenders import processes
+from benchmarks.contenders.cluster_workers import Workers
+from benchmarks.contenders.processes import ENGINE, PEER
 from benchmarks.reporting import print_table
+from benchmarks.tables import speed
 from benchmarks.workloads import DEVICES, WORKLOADS, Workload
 
 CLUSTER = "two workers"
 CHOICES = [name for name, workload in WORKLOADS.items() if workload.kind in ("transformer", "convolution")]
-_PIPELINE, _BERT = "benchmarks.engine:prepare", "benchmarks.cluster_bert:prepare"
+_PIPELINE, _BERT = "benchmarks.contenders.engine:prepare", "benchmarks.contenders.cluster_bert:prepare"
 
 
 def print_speed(arguments: argparse.Namespace) -> None:
     def start(name: str, workload: Workload, folder: Path) -> Any:
         if name == CLUSTER:
             return Workers(name, _PIPELINE, workload, DEVICES, folder)
-        return contenders.start(name, workload, folder)
+        return processes.start(name, workload, folder)
 
     def row(workload: Workload) -> List[str]:
         return speed.row(workload, names, speed.measure(workload, names, arguments.rounds, arguments.seconds, start))

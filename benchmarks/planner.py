@@ -13,13 +13,13 @@ import numpy as np
 import pipestages as ps
 from benchmarks.reporting import print_table
 from pipestages import compose
+from pipestages.planner.search.best_plan import Limits, find_plan
+from pipestages.planner.search.plans import LayerCost, Plan, Profile, predict
 from pipestages.run import Mode
-from pipestages.run.auto import TRIAL_RATE, settle
 from pipestages.run.job import load_model
 from pipestages.run.runner import Runner, fresh_graph
+from pipestages.run.saved_plan import TRIAL_RATE, ensure_plan
 from pipestages.schedule import PipelineSchedule
-from pipestages.schedule.plans import LayerCost, Plan, Profile, predict
-from pipestages.schedule.search import Limits, find_plan
 from pipestages.tfcompat import tf
 
 COUNT = 8
@@ -52,7 +52,7 @@ class Subject(NamedTuple):
 
 def _from_config(settings: Dict[str, Any], sessions: contextlib.ExitStack) -> Subject:
     model = load_model(settings, AUTO)
-    profile = settle(model)
+    profile = ensure_plan(model)
     assert profile is not None and model.plan is not None
 
     def start(plan: Plan) -> Step:

@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Mapping, Tuple
 from benchmarks.reporting import print_table, ratio
 from benchmarks.steps import Training, timing_arguments
 from benchmarks.trials import interleaved
-from pipestages.engine.registry import built_pipelines
+from pipestages.engine import built_pipelines
 from pipestages.schedule import Kind
 
 # One micro-batch a step keeps the rounds short, and gives the update its largest share of a step.

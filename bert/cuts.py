@@ -4,9 +4,9 @@ import itertools
 from typing import List, Tuple
 
 from bert import layout
+from pipestages.config.keys import is_auto
 from pipestages.errors import UserError
 from pipestages.run import Config
-from pipestages.run.keys import is_auto
 
 Cuts = Tuple[layout.Stages, List[int]]
 
@@ -48,7 +48,7 @@ def _implied_devices(config: Config) -> List[int]:
 
 
 def _by_layers_per_ipu(config: Config, head: str) -> Cuts:
-    from pipestages.compose.shares import layer_devices  # Its package loads TensorFlow.
+    from pipestages.compose.layers_per_device import layer_devices  # Its package loads TensorFlow.
 
     depth, counts = config["num_hidden_layers"], config["layers_per_ipu"]
     shards = config["shards"] if "shards" in config.given or list(counts) == [-1] else None

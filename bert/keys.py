@@ -5,9 +5,7 @@ from typing import Any
 
 from bert.config import ACTIVATIONS, BertConfig
 from bert.layout import TOKENS
-from pipestages.optim.rates import BERT_SCHEDULES
-from pipestages.run import PLANNER_KEYS, Key, Role
-from pipestages.values import (
+from pipestages.base.values import (
     ValueType,
     boolean,
     choice,
@@ -20,6 +18,8 @@ from pipestages.values import (
     positive,
     text,
 )
+from pipestages.optim.rates import BERT_SCHEDULES
+from pipestages.run import PLANNER_KEYS, Key, Role
 
 PRETRAINING, SQUAD, GLUE = "pretraining", "SQuAD", "GLUE"
 

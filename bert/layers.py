@@ -8,10 +8,10 @@ from typing import Any, Callable, Dict, List, Optional, Tuple
 
 import pipestages as ps
 from bert import layout
-from bert.encoder import bert_layer
-from bert.groupbert import groupbert_layer
+from bert.architecture.encoder import bert_layer
+from bert.architecture.groupbert import groupbert_layer
+from bert.architecture.ops import Ops, shape_of
 from bert.keys import GLUE, PRETRAINING, SQUAD
-from bert.ops import Ops, shape_of
 from bert.settings import label_count
 from pipestages.compose import Layer
 from pipestages.run import Config

@@ -2,9 +2,9 @@
 
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
-from bert import formulas
+from bert.architecture import formulas
+from bert.architecture.ops import shape_of, width_of
 from bert.keys import GLUE, PRETRAINING, SQUAD
-from bert.ops import shape_of, width_of
 from pipestages.run import Config, Mode
 from pipestages.tfcompat import tf
 

@@ -3,14 +3,14 @@
 from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
 from bert import layout, optimizer
+from bert.architecture.ops import Ops
 from bert.config import BertConfig
 from bert.layers import Layers
 from bert.losses import head_and_outputs
-from bert.ops import Ops
 from pipestages import compose
-from pipestages.backends import GRAPHCORE, choose_backend
-from pipestages.notices import report_once
-from pipestages.options import RecomputationMode
+from pipestages.base.notices import report_once
+from pipestages.core.backends import GRAPHCORE, choose_backend
+from pipestages.core.options import RecomputationMode
 from pipestages.run import Config, Mode, Program
 from pipestages.tfcompat import tf, visible_gpus
 

@@ -12,10 +12,10 @@ from bert.cuts import stages_and_devices
 from bert.data import glue_task
 from bert.keys import GLUE, PRETRAINING, SQUAD, UNUSED
 from bert.weights.description import checkpoint_settings
+from pipestages.base.notices import report_once
+from pipestages.config.keys import is_auto
 from pipestages.errors import UserError
-from pipestages.notices import report_once
 from pipestages.run import Config
-from pipestages.run.keys import is_auto
 
 _TASK_OF_HEAD = {"nsp": PRETRAINING, "loc": SQUAD, "glu": GLUE, "glu_reg": GLUE}
 

@@ -12,8 +12,8 @@ from bert.data.paths import find_files
 from bert.keys import GLUE, PRETRAINING, SQUAD
 from bert.settings import label_count
 from bert.vocabulary import load_tokenizer
+from pipestages.base.notices import report_once
 from pipestages.errors import UserError
-from pipestages.notices import report_once
 from pipestages.run import Config, Mode
 from pipestages.run.model import Arrays
 

@@ -5,9 +5,10 @@ from typing import Optional
 
 from bert.data import Tokenizer
 from bert.weights.description import VOCABULARY, describe, refuse_mismatches
+from pipestages.base.files import read_text
 from pipestages.errors import UserError
-from pipestages.files import read_text
-from pipestages.run import Config, hub
+from pipestages.run import Config
+from pipestages.run.storage import hub
 
 
 def find_vocabulary(source: Optional[str]) -> Optional[Path]:

@@ -15,7 +15,7 @@ from estimators.run_config import RunConfig
 from estimators.spec import IPUPipelineEstimatorSpec, checked_hooks
 from estimators.stock import BaseEstimator, ModeKeys
 from estimators.variables import Variables
-from pipestages.spec import whole_number
+from pipestages.base.values import whole_number
 from pipestages.tfcompat import nest, tf
 
 Hooks = Optional[Sequence[tf.train.SessionRunHook]]

@@ -10,9 +10,9 @@ from typing import Any, Dict, Mapping, Optional
 from estimators.modes import predictions
 from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.variables import checkpoint_keys
+from pipestages.cli.plain_loop import call_stages
 from pipestages.errors import UserError
 from pipestages.run.model import Program
-from pipestages.run.plain import call_stages
 from pipestages.tfcompat import nest, tf
 
 

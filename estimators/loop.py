@@ -8,9 +8,9 @@ from estimators.run_config import IPURunConfig, RunConfig
 from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.stock import ModeKeys
 from estimators.variables import Variables
-from pipestages.backends import GRAPHCORE, choose_backend, load_backend
+from pipestages.core.backends import GRAPHCORE, choose_backend, load_backend
+from pipestages.core.spec import checked_stages
 from pipestages.graphcore.config import summarise
-from pipestages.spec import checked_stages
 from pipestages.tfcompat import nest, tf
 
 log = logging.getLogger("pipestages.estimators")

@@ -4,9 +4,9 @@ import os
 from typing import Any, NamedTuple, Optional
 
 from estimators.stock import BaseRunConfig
+from pipestages.base.values import whole_number
 from pipestages.cluster import join_cluster
 from pipestages.graphcore.config import summarise
-from pipestages.spec import whole_number
 
 
 class _Settings(NamedTuple):

@@ -3,8 +3,8 @@
 from typing import Any, Callable, Dict, Iterable, NamedTuple, Optional, Sequence, Tuple
 
 from estimators.stock import ModeKeys
-from pipestages.options import ReductionMethod
-from pipestages.spec import whole_number
+from pipestages.base.values import whole_number
+from pipestages.core.options import ReductionMethod
 from pipestages.tfcompat import tf
 
 _SET_BY_THE_ESTIMATOR = (

@@ -8,11 +8,11 @@ from estimators.run_config import RunConfig
 from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.stock import ModeKeys
 from pipestages import compose
+from pipestages.base.values import whole_number
 from pipestages.errors import UserError
 from pipestages.optim import settings
 from pipestages.optim.rates import Schedule
 from pipestages.optim.scales import LossScale
-from pipestages.spec import whole_number
 from pipestages.tfcompat import nest, tf
 
 Stages = Sequence[Callable[[Any], Any]]

@@ -12,8 +12,8 @@ from ipu_compat import devices, limits, system
 from ipu_compat.sessions import Check, before_running, ops_of
 from ipu_compat.symbols import NotSupported
 from ipu_compat.variants import Variants
-from pipestages.engine import marks
-from pipestages.notices import report_once
+from pipestages import engine
+from pipestages.base.notices import report_once
 from pipestages.tfcompat import tf
 
 _building = threading.local()
@@ -65,9 +65,9 @@ class Computation:
                 f"cross-replica op has already been built for {self._settled}. Begin the computation with "
                 f"`with scopes.ipu_shard({index}): pass`."
             )
-        notes = marks.current_notes()
-        if notes is not None:
-            notes.replicas = self.expected_replicas
+        context = engine.current_trace()
+        if context is not None:
+            context.replicas = self.expected_replicas
 
     def guard(self, results: Any) -> None:
         """Make the checks whenever any of `results` is needed."""

@@ -10,7 +10,7 @@ from typing import Any, Dict, Iterator, Mapping, Sequence
 
 from ipu_compat.patches import Patches
 from ipu_compat.symbols import Symbol
-from pipestages.backends import STAND_IN
+from pipestages.core.backends import STAND_IN
 from pipestages.errors import suggest
 
 

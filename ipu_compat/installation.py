@@ -6,8 +6,8 @@ from typing import Any, Iterator, Optional
 
 from ipu_compat import importer, limits, symbols, tf1
 from ipu_compat.patches import Patches
-from pipestages.backends import VENDOR_PACKAGE
-from pipestages.notices import report_once
+from pipestages.base.notices import report_once
+from pipestages.core.backends import VENDOR_PACKAGE
 
 _patches: Optional[Patches] = None
 

@@ -5,38 +5,37 @@ from typing import Any, Callable, Optional
 from ipu_compat.computation import current
 from ipu_compat.symbols import NotSupported
 from ipu_compat.variants import Variants
-from pipestages import tfcompat
-from pipestages.engine import marks
+from pipestages import engine, tfcompat
 from pipestages.tfcompat import tf
 
 
 def replica_count() -> int:
     """The replicas of what is being built. From here on the count cannot change."""
-    building, notes = current(), marks.current_notes()
+    building, context = current(), engine.current_trace()
     settled = 1 if building is None else building.settle_replicas()
-    return settled if notes is None else notes.replicas
+    return settled if context is None else context.replicas
 
 
 def in_straight_code() -> bool:
     """Whether there are several replicas here, and the engine does not see to them."""
-    return replica_count() > 1 and marks.current_notes() is None
+    return replica_count() > 1 and engine.current_trace() is None
 
 
 def replica_index() -> tf.Tensor:
-    return own_row(tf.range(replica_count())) if in_straight_code() else marks.replica_index()
+    return own_row(tf.range(replica_count())) if in_straight_code() else engine.replica_index()
 
 
 def cross_replica_sum(x: Any, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
     if in_straight_code():
         return tf.identity(_group_sum(tf.convert_to_tensor(x), group_size or replica_count()), name)
-    return _in_engine(marks.cross_replica_sum, x, group_size, name)
+    return _in_engine(engine.cross_replica_sum, x, group_size, name)
 
 
 def cross_replica_mean(x: Any, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
     if in_straight_code():
         total, size = cross_replica_sum(x, group_size), group_size or replica_count()
         return tf.identity(total / size if total.dtype.is_floating else total // size, name)
-    return _in_engine(marks.cross_replica_mean, x, group_size, name)
+    return _in_engine(engine.cross_replica_mean, x, group_size, name)
 
 
 def own_row(stacked: tf.Tensor) -> tf.Tensor:
@@ -75,9 +74,9 @@ def _group_sum(x: tf.Tensor, size: int) -> tf.Tensor:
 
 
 def _in_engine(join: Callable[..., tf.Tensor], x: Any, group_size: Optional[int], name: Optional[str]) -> tf.Tensor:
-    notes = marks.current_notes()
-    if notes is not None and notes.replicas > 1 and tfcompat.is_tensor(x) and x.graph is notes.graph:
+    context = engine.current_trace()
+    if context is not None and context.replicas > 1 and tfcompat.is_tensor(x) and x.graph is context.graph:
         # Replicas cannot meet in a conditional, such as that of gradient accumulation, but they can just before it.
-        with notes.graph.as_default():
+        with context.graph.as_default():
             return join(x, group_size, name)
     return join(x, group_size, name)

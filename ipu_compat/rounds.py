@@ -2,8 +2,8 @@
 
 from typing import Any, Callable, Iterable, List, Sequence
 
-from pipestages.engine.storage import unique_name
-from pipestages.options import ReductionMethod
+from pipestages.core.options import ReductionMethod
+from pipestages.graph.storage import unique_name
 from pipestages.tfcompat import tf
 
 

@@ -8,8 +8,8 @@ import functools
 from typing import Any, Callable, Dict, FrozenSet, Iterable, List, Mapping
 
 from ipu_compat.patches import Patches
-from pipestages.engine.dataflow import in_order, sources
-from pipestages.engine.registry import built_pipelines
+from pipestages.engine import built_pipelines
+from pipestages.graph.walking import in_order, sources
 from pipestages.session import session_config
 from pipestages.tfcompat import nest, tf
 

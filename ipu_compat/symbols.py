@@ -13,7 +13,7 @@ import importlib
 import pkgutil
 from typing import Any, Callable, Dict, List, NamedTuple, NoReturn, Sequence, Tuple, TypeVar
 
-from pipestages.backends import VENDOR_PACKAGE
+from pipestages.core.backends import VENDOR_PACKAGE
 
 _Value = TypeVar("_Value")
 

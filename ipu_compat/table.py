@@ -4,7 +4,7 @@ import itertools
 from typing import Tuple
 
 from ipu_compat.symbols import Support, Symbol, declared
-from pipestages.backends import VENDOR_PACKAGE
+from pipestages.core.backends import VENDOR_PACKAGE
 
 
 def symbol_table() -> str:

@@ -8,7 +8,8 @@ from typing import Dict, List, Optional
 
 from ipu_compat.symbols import NotSupported
 from pipestages import tfcompat
-from pipestages.engine.effects import EffectFinder
+from pipestages.graph.copying import copy_op
+from pipestages.graph.effects import EffectFinder
 from pipestages.tfcompat import tf
 
 
@@ -50,5 +51,5 @@ class Variants:
             )
         count = len(next(iter(self._others.values())))
         rows = zip(*[self._others.get(tensor, [tensor] * count) for tensor in op.inputs])
-        copies = [tfcompat.copy_op(op, op.node_def, inputs) for inputs in rows]
+        copies = [copy_op(op, inputs) for inputs in rows]
         self._others.update((output, [copy.outputs[output.value_index] for copy in copies]) for output in op.outputs)

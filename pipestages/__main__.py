@@ -1,5 +1,5 @@
 import sys
 
-from pipestages.run.cli import main
+from pipestages.cli.main import main
 
 sys.exit(main())

@@ -4,10 +4,9 @@ import re
 from typing import Any, Optional
 
 from pipestages import cluster, tfcompat
-from pipestages.backends import prepare_devices
-from pipestages.engine.registry import built_pipelines, find_built
-from pipestages.engine.sessions import configure
-from pipestages.kernels import Kernels
+from pipestages.core.backends import prepare_devices
+from pipestages.core.kernels import Kernels
+from pipestages.engine import built_pipelines, configure_session, find_built
 from pipestages.tfcompat import tf
 
 
@@ -43,7 +42,7 @@ class Session(tf.Session):
 def kernels_of(op: tf.Operation) -> Optional[Kernels]:
     """The kernels that the engine chose for the op that `pipeline()` returned. None on another back end."""
     built = find_built(op)
-    return built.demand.kernels if built else None
+    return built.needs.kernels if built else None
 
 
 def _memory_advice(error: tf.errors.OpError) -> str:
@@ -71,6 +70,6 @@ def session_config(graph: tf.Graph, base: Optional[tf.ConfigProto] = None, remot
     remote = remote or any(built.placement.is_remote for built in pipelines)
     config.isolate_session_state |= remote
     if pipelines:
-        configure(config, [built.demand for built in pipelines])
+        configure_session(config, [built.needs for built in pipelines])
         config.use_per_session_threads &= not remote  # servers have their own
     return config

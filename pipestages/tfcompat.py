@@ -214,19 +214,19 @@ def attribute_scope(graph: tf.Graph, attributes: Dict[str, tf.AttrValue]) -> Con
 
 
 def create_op(
-    op_type: str, inputs: List[tf.Tensor], dtypes: Any, name: str, attributes: Dict[str, Any], input_types: Any = None
+    op_type: str,
+    inputs: List[tf.Tensor],
+    name: str,
+    attributes: Dict[str, Any],
+    original: Optional[tf.Operation] = None,
 ) -> tf.Operation:
+    """An op in the default graph. A run-time error in it also shows where the user made `original`."""
     graph = tf.get_default_graph()
     create: Callable[..., tf.Operation] = getattr(graph, "_create_op_internal", graph.create_op)
-    return create(op_type, inputs, dtypes, input_types, name=name, attrs=attributes)
-
-
-def copy_op(op: tf.Operation, node: NodeDef, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    """Make an op in the default graph with the outputs of `op`, and the type, name and attributes of `node`."""
-    dtypes = [output.dtype for output in op.outputs]
-    input_types = op._input_types if node.op == op.type else None
-    with tf.get_default_graph()._original_op(op):  # so that a run-time error shows where the user made the op
-        return create_op(node.op, list(inputs), dtypes, node.name, dict(node.attr), input_types)
+    # Only the original knows which old-style variables the op writes, and which it just reads.
+    input_types = original._input_types if original and original.type == op_type and any(map(is_ref, inputs)) else None
+    with graph._original_op(original):
+        return create(op_type, inputs, None, input_types, name=name, attrs=attributes)
 
 
 def function_definition(graph: tf.Graph, name: str) -> Optional[FunctionDef]:

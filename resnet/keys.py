@@ -3,9 +3,9 @@
 import os
 from typing import Any, List
 
+from pipestages.base.values import boolean, choice, either, integer, list_of, number, positive, text
 from pipestages.optim.rates import RESNET_SCHEDULES
 from pipestages.run import PLANNER_KEYS, Key, Role, values
-from pipestages.values import boolean, choice, either, integer, list_of, number, positive, text
 from resnet.data.catalogue import DATASETS
 
 _FRACTION = number(0, 1)

@@ -7,8 +7,8 @@ from typing import Any, Dict, List, Optional, Sequence
 
 import numpy as np
 
-from pipestages.files import atomic_write
-from pipestages.run.console import one_line, table
+from pipestages.base.files import atomic_write
+from pipestages.base.text import one_line, table
 
 FORMAT_VERSION = 1
 _CLASSES_KEPT = 5

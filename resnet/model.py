@@ -6,8 +6,9 @@ from typing import Any, Callable, Dict, Optional, Sequence
 
 from pipestages import compose
 from pipestages.optim import rates
-from pipestages.run import Config, Examples, Mode, Model, Program, hub
+from pipestages.run import Config, Examples, Mode, Model, Program
 from pipestages.run.model import Arrays, Shapes
+from pipestages.run.storage import hub
 from pipestages.tfcompat import tf
 from resnet import labels, pretrained, settings
 from resnet.data import folders

@@ -7,8 +7,8 @@ gradient, and `MovingStatistics` takes them out again before the real optimizer 
 
 from typing import Any, Iterable, Sequence
 
+from pipestages.core.wrapper import OptimizerWrapper
 from pipestages.tfcompat import tf
-from pipestages.wrapper import OptimizerWrapper
 
 NAMES = ("batch_norm/moving_mean", "batch_norm/moving_variance")
 

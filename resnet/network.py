@@ -4,8 +4,8 @@ import functools
 from typing import Any, Callable, Dict, List, Mapping
 
 from pipestages import compose
-from pipestages.backends import GRAPHCORE, choose_backend
-from pipestages.notices import report_once
+from pipestages.base.notices import report_once
+from pipestages.core.backends import GRAPHCORE, choose_backend
 from pipestages.tfcompat import tf
 from resnet import settings
 from resnet.architecture import Architecture, Unit

@@ -5,9 +5,9 @@ from typing import Any, Dict, List, Mapping, Optional
 
 import numpy as np
 
+from pipestages.base.notices import report_once
 from pipestages.errors import UserError
-from pipestages.notices import report_once
-from pipestages.run import hub
+from pipestages.run.storage import hub
 from resnet.architecture import DEPTHS, EXPANSION
 
 _NORM_PARTS = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}

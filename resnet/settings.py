@@ -2,10 +2,10 @@
 
 from typing import Any, Dict, List, Mapping
 
+from pipestages.base.notices import report_once
+from pipestages.config.keys import is_auto
 from pipestages.errors import UserError
-from pipestages.notices import report_once
 from pipestages.run import Config
-from pipestages.run.keys import is_auto
 from resnet.architecture import Architecture
 from resnet.data import folders
 from resnet.data.catalogue import DATASETS, data_dir

@@ -8,7 +8,7 @@ import hypothesis
 import pytest
 
 import pipestages  # noqa: F401  (before TensorFlow, as users are told to)
-from pipestages import notices
+from pipestages.base import notices
 from tests.cluster.forks import Forker
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

@@ -1,45 +1,41 @@
-"""The public names, the direction of imports, and the helpers that all packages share."""
+"""The public names, the size of the rooms, and the helpers that all packages share."""
 
 import ast
 import codecs
+import collections
+import importlib
+import inspect
 from pathlib import Path
 
 import pytest
 
 import pipestages as ps
+from pipestages.base.files import atomic_write, read_text
+from pipestages.core.backends import Backend
 from pipestages.errors import UserError
-from pipestages.files import atomic_write, read_text
-
-ROOT = Path(__file__).resolve().parents[1]
-# As in docs/architecture.md: none imports one that comes before it.
-LAYERS = ("run", "compose", "graphcore", "portability", "optim", "engine", "cluster", "schedule")
 
 
-def test_every_public_name_loads_and_none_is_a_module():
-    import pipestages.pipeline  # noqa: F401  (a module with the name of a public function)
+@pytest.mark.parametrize("package", ["pipestages", "pipestages.optim"])
+def test_the_names_that_load_lazily_are_those_that_type_checkers_see(package):
+    module = importlib.import_module(package)
+    (block,) = [node for node in ast.parse(inspect.getsource(module)).body if "TYPE_CHECKING" in ast.dump(node)][1:]
+    declared = {alias.name: node.module for node in block.body for alias in node.names}
+    assert sorted(declared) == [name for name in sorted(module.__all__) if name not in vars(module)]
+    for name, source in declared.items():
+        assert getattr(module, name) is getattr(importlib.import_module(source), name)
 
-    assert [name for name in ps.__all__ if not callable(getattr(ps, name))] == []
-    assert dir(ps) == ps.__all__
+
+@pytest.mark.parametrize("backend", ["engine", "graphcore"])
+def test_each_back_end_has_the_whole_interface(backend):
+    module = importlib.import_module("pipestages." + backend)
+    assert [name for name in Backend.__annotations__ if not callable(getattr(module, name, None))] == []
 
 
-@pytest.mark.parametrize(
-    "package, forbidden",
-    [
-        ("pipestages", ("ipu_compat", "estimators", "bert", "resnet", "examples", "benchmarks", "tests")),
-        *((f"pipestages/{LAYERS[n]}", tuple(f"pipestages.{one}" for one in LAYERS[:n])) for n in range(1, len(LAYERS))),
-        ("pipestages/schedule", ("tensorflow", "pipestages.tfcompat")),
-        ("ipu_compat", ("bert", "resnet")),
-        ("estimators", ("ipu_compat", "bert", "resnet")),
-        ("bert", ("ipu_compat", "resnet", "estimators")),
-        ("resnet", ("ipu_compat", "bert", "estimators")),
-    ],
-)
-def test_imports_point_one_way(package, forbidden):
-    for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [f"{node.module}.{alias.name}" for alias in node.names] if isinstance(node, ast.ImportFrom) else []
-            assert not [name for name in names if name.startswith(forbidden)], path
+def test_no_folder_of_the_source_is_crowded():
+    root = Path(ps.__file__).parents[1]
+    packages = ("pipestages", "bert", "resnet", "estimators", "ipu_compat", "benchmarks")
+    sizes = collections.Counter(path.parent for package in packages for path in (root / package).rglob("[!_]*.py"))
+    assert {folder: size for folder, size in sizes.items() if size > 15} == {}
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import List, Sequence, Union
 
+from pipestages.base.files import PathLike
 from pipestages.errors import UserError
-from pipestages.files import PathLike
 
 Patterns = Union[PathLike, Sequence[PathLike]]
 

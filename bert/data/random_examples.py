@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from bert.data.layouts import PretrainingArrays, to_static
-from bert.data.masking import Pair, Symbols, mask_pairs, seeded
+from bert.data.pretraining.layouts import PretrainingArrays, to_static
+from bert.data.pretraining.masking import Pair, Symbols, mask_pairs, seeded
 from bert.data.shape import SPECIAL_SLOTS, Shape
 from bert.data.source import Arrays, ArraySource, Source
-from bert.data.squad_windows import FIRST_UNIQUE_ID
+from bert.data.squad.windows import FIRST_UNIQUE_ID
 from pipestages.errors import UserError, suggest
 
 _TASKS = ("pretraining", "squad", "glue")

@@ -7,9 +7,9 @@ from typing import Any, Iterator, List, Optional, Sequence, Tuple
 import numpy as np
 
 from bert.data.shape import Shape
+from pipestages.base.files import PathLike, read_text
+from pipestages.base.notices import report_once
 from pipestages.errors import UserError
-from pipestages.files import PathLike, read_text
-from pipestages.notices import report_once
 
 _MAX_VOCABULARY_BYTES = 64 << 20
 _TEXTS_AT_ONCE = 2048  # The library's results take about 100 bytes a token, so a corpus goes through in parts.

@@ -6,10 +6,11 @@ from typing import Any, Dict, List, Mapping
 
 from bert.config import BertConfig
 from bert.keys import KEYS
+from pipestages.base.notices import report_once
 from pipestages.errors import UserError
-from pipestages.notices import report_once
-from pipestages.run import Config, hub
-from pipestages.run.resume import saved_config
+from pipestages.run import Config
+from pipestages.run.storage import hub
+from pipestages.run.storage.reading import saved_config
 
 VOCABULARY = "vocab.txt"
 _GOOGLE_CONFIG = "bert_config.json"

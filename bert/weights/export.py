@@ -10,9 +10,10 @@ from bert.keys import GLUE, PRETRAINING, SQUAD
 from bert.weights import names
 from bert.weights.description import VOCABULARY
 from bert.weights.names import Tensors
-from pipestages.files import atomic_write, read_text
-from pipestages.notices import report_once
-from pipestages.run import Config, hub
+from pipestages.base.files import atomic_write, read_text
+from pipestages.base.notices import report_once
+from pipestages.run import Config
+from pipestages.run.storage import hub
 
 _CLASSES = {PRETRAINING: "BertForPreTraining", SQUAD: "BertForQuestionAnswering", GLUE: "BertForSequenceClassification"}
 _SHARED_KEYS = (

@@ -9,10 +9,11 @@ import numpy as np
 from bert.keys import PRETRAINING
 from bert.weights import description, names
 from bert.weights.names import Tensors
-from pipestages.notices import report_once
-from pipestages.run import Config, hub
+from pipestages.base.notices import report_once
+from pipestages.run import Config
 from pipestages.run.model import Shapes
-from pipestages.run.weights import read_weights
+from pipestages.run.storage import hub
+from pipestages.run.storage.reading import read_weights
 
 _log = logging.getLogger("pipestages.bert")
 

@@ -5,8 +5,8 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from estimators import stock
 from ipu_compat.symbols import NotSupported
-from ipu_compat.vendor.estimator_spec import require_fields
-from pipestages.notices import report_once
+from ipu_compat.vendor.estimators.spec import require_fields
+from pipestages.base.notices import report_once
 from pipestages.tfcompat import tf
 
 IS_STOCK = stock.BaseEstimator.__module__ != stock.__name__

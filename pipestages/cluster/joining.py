@@ -5,6 +5,7 @@ import sys
 import threading
 from typing import Callable, NoReturn, Tuple
 
+from pipestages.base.machine import cores
 from pipestages.cluster.description import Cluster, Worker
 from pipestages.cluster.exits import exit_now, say
 from pipestages.cluster.layout import Layout
@@ -13,7 +14,6 @@ from pipestages.cluster.options import ClusterOptions
 from pipestages.cluster.peer import in_background
 from pipestages.cluster.server import start_server
 from pipestages.cluster.watch import Watch
-from pipestages.machine import cores
 
 
 def join(layout: Layout, options: ClusterOptions) -> Tuple[Cluster, Callable[[int], None]]:

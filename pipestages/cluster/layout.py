@@ -8,7 +8,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
-from pipestages import values
+from pipestages.base import values
 from pipestages.errors import UserError, suggest
 
 _JOBS = ("chief", "master", "worker")  # in the order of their tasks; "master" is the old name of "chief"

@@ -73,6 +73,12 @@ def using(cluster: Optional[Cluster]) -> Iterator[None]:
 
 
 def host_device() -> str:
-    """Where ops that read or write files belong: the chief's CPU, or "" in a process that is alone."""
-    cluster = current()
-    return cluster.host if cluster else ""
+    """The CPU of the process that runs the user's program."""
+    joined = current()
+    return joined.host if joined else "/device:CPU:0"
+
+
+def is_one_machine() -> bool:
+    """Whether all workers are known to see the same files."""
+    joined = current()
+    return joined is not None and len({worker.address.rpartition(":")[0] for worker in joined.workers}) == 1

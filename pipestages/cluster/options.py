@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Any, Dict
 
-from pipestages import values
+from pipestages.base import values
 from pipestages.errors import UserError
 
 SECONDS = values.number(1, 10**6)

@@ -3,10 +3,10 @@
 import os
 from typing import Any, List, Optional
 
+from pipestages.base.machine import cores
+from pipestages.base.notices import report_once
 from pipestages.cluster.confinement import confine, is_loopback, require_confinement
 from pipestages.errors import UserError
-from pipestages.machine import cores
-from pipestages.notices import report_once
 from pipestages.tfcompat import tf
 
 _servers: List[Any] = []  # TensorFlow cannot stop one, so each lives as long as the process

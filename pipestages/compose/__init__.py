@@ -6,11 +6,11 @@ Every way of cutting a model comes down to a `Network` and an `Assignment`.
 from pipestages.compose.allocation import StageSummary, allocation
 from pipestages.compose.arguments import pipeline_arguments
 from pipestages.compose.assignment import Assignment
-from pipestages.compose.automatic import auto_plan, profile_layers
 from pipestages.compose.layers import Layer, chain
 from pipestages.compose.memory import stage_options
 from pipestages.compose.mixin import PipelineMixin, pipelined, register
 from pipestages.compose.network import Network
+from pipestages.compose.planning import auto_plan, profile_layers
 from pipestages.compose.training import Training
 
 __all__ = [

@@ -6,7 +6,7 @@ from typing import Any, Dict, Optional, Sequence
 from pipestages.compose.assignment import Assignment
 from pipestages.compose.network import Network
 from pipestages.compose.training import Training
-from pipestages.options import PipelineStageOptions
+from pipestages.core.options import PipelineStageOptions
 
 
 def pipeline_arguments(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Iterable, List, Optional, Sequence, Tuple
 
 from pipestages.compose.layers import Layer, as_names, refuse_repeats
-from pipestages.compose.shares import layer_devices
+from pipestages.compose.layers_per_device import layer_devices
 from pipestages.errors import UserError, suggest
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
+from pipestages.core.options import PipelineStageOptions
 from pipestages.errors import UserError, suggest
-from pipestages.options import PipelineStageOptions
 
 _FORMS = ("stage", "device", "operation")
 _PARTIALS_TYPES = {"half": "half", "float16": "half", "float": "float", "float32": "float"}

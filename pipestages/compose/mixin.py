@@ -5,14 +5,15 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Optional, Sequence, Tuple, TypeVar, Union
 
+from pipestages.base.notices import report_once
+from pipestages.base.values import whole_number
 from pipestages.compose.assignment import Assignment
 from pipestages.compose.layers import Names
+from pipestages.compose.layers_per_device import MOST_DEVICES, layer_devices
 from pipestages.compose.network import Network
-from pipestages.compose.paths import Path, find, find_layer, standing_in
-from pipestages.compose.shares import layer_devices, whole_number
-from pipestages.compose.stretches import START, Call, CallNetwork, SplitPoint
+from pipestages.compose.paths import Path, find, find_layer, replaced
+from pipestages.compose.split_points import START, Call, CallNetwork, SplitPoint
 from pipestages.errors import UserError
-from pipestages.notices import report_once
 
 _Self = TypeVar("_Self", bound="PipelineMixin")
 _Variant = TypeVar("_Variant", bound=type)
@@ -51,7 +52,7 @@ class PipelineMixin:
                 point = SplitPoint(find_layer(self, entry[0]))
             if point in devices:
                 raise UserError(f"The start point {point.name!r} is listed twice.")
-            devices[point] = whole_number(f"The ipu_id of {point.name!r}", entry[1], 0)
+            devices[point] = whole_number(f"The ipu_id of {point.name!r}", entry[1], 0, MOST_DEVICES)
         _cuts(self).devices.update(devices)
         return self
 
@@ -223,5 +224,5 @@ def _swapped_in(model: PipelineMixin, swaps: Mapping[Path, Any]) -> Iterator[Non
             cuts.swapped_in = True
             scopes.callback(setattr, cuts, "swapped_in", False)
             for path, layer in swaps.items():
-                scopes.enter_context(standing_in(model, path, lambda _: layer))  # noqa: B023  (called at once)
+                scopes.enter_context(replaced(model, path, lambda _: layer))  # noqa: B023  (called at once)
         yield

@@ -62,7 +62,7 @@ def find_layer(model: Any, text: str) -> Path:
 
 
 @contextlib.contextmanager
-def standing_in(model: Any, path: Path, replace: Callable[[Any], Any]) -> Iterator[None]:
+def replaced(model: Any, path: Path, replace: Callable[[Any], Any]) -> Iterator[None]:
     """Inside the scope, the model finds `replace(layer)` where it keeps the layer.
 
     Only one attribute changes, behind the back of Keras's tracking. Lists and dicts below it are copied, not edited.

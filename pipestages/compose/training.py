@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Callable, Optional, Sequence, Union
 
-from pipestages.collectives import CrossReplicaOptimizer
+from pipestages.core.collectives import CrossReplicaOptimizer
+from pipestages.core.options import OptimizerFunctionOutput
 from pipestages.errors import UserError, suggest
 from pipestages.optim.loss_scaling import LossScaleOptimizer
 from pipestages.optim.scales import LossScale
-from pipestages.options import OptimizerFunctionOutput
 from pipestages.tfcompat import tf
 
 

@@ -3,21 +3,23 @@
 from dataclasses import replace
 
 from pipestages import tfcompat
-from pipestages.engine import registry
-from pipestages.engine.dataflow import Dataflow, Rate
-from pipestages.engine.effects import EffectFinder
-from pipestages.engine.lower import Analysis, Counts, Lowering
-from pipestages.engine.placement import Placement, place, worker_of
-from pipestages.engine.randomness import Seeder
-from pipestages.engine.refusals import refuse_what_would_differ
-from pipestages.engine.residence import settle_ops
-from pipestages.engine.rewrites import simplify
-from pipestages.engine.sealing import seal
-from pipestages.engine.tables import action_kinds
-from pipestages.engine.trace import trace_pipeline
-from pipestages.engine.tuning import choose_kernels
-from pipestages.notices import report_once
-from pipestages.spec import STATE_SHARDING, PipelineSpec
+from pipestages.base.notices import report_once
+from pipestages.core.spec import STATE_SHARDING, PipelineSpec
+from pipestages.engine.analyse.collections import clean_collections
+from pipestages.engine.analyse.dataflow import Dataflow, Rate
+from pipestages.engine.analyse.refusals import refuse_what_would_differ
+from pipestages.engine.buffers.feeds import RUN_LOCKS
+from pipestages.engine.devices.placement import Placement, place
+from pipestages.engine.devices.variables import place_ops
+from pipestages.engine.lower.lowering import Analysis, Counts, Lowering
+from pipestages.engine.lower.randomness import Seeder
+from pipestages.engine.lower.tables import action_kinds
+from pipestages.engine.registry import BuiltPipeline, register
+from pipestages.engine.trace.rewrites import simplify
+from pipestages.engine.trace.tracer import trace_pipeline
+from pipestages.engine.tuning.choice import choose_kernels
+from pipestages.graph.device_names import worker_of
+from pipestages.graph.effects import EffectFinder
 from pipestages.tfcompat import tf
 
 
@@ -31,12 +33,12 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
     placement, finder = place(spec), EffectFinder(graph)
     first_op = len(graph.get_operations())
     trace = trace_pipeline(spec, placement)
-    spec = replace(spec, replicas=trace.notes.replicas)  # Graphcore's ipu_shard can lower it from inside a stage
+    spec = replace(spec, replicas=trace.context.replicas)  # Graphcore's ipu_shard can lower it from inside a stage
     placement = place(spec)
     with tf.control_dependencies(None):  # as in the trace: the caller's are for the whole op
         simplify(trace, finder)
     flow = Dataflow(trace, finder)
-    seal(flow)
+    clean_collections(flow)
     refuse_what_would_differ(flow, spec)
     _report(spec, flow)
     _report_placement(spec, placement)
@@ -45,16 +47,13 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
         trains = bool(spec.training and spec.training.optimizer_function)
         kinds = action_kinds(spec, counts.micro_batches, trains)
         analysis = Analysis(spec, flow, placement, Seeder(flow.ops, finder), kinds)
-        demand = choose_kernels(analysis, counts)
-        lowering = Lowering(analysis, counts, demand.kernels)
+        needs = choose_kernels(analysis, counts)
+        lowering = Lowering(analysis, counts, needs.kernels)
         with tf.control_dependencies([lowering.run()]):
             op = tf.no_op(scope)
-    settle_ops(graph.get_operations()[first_op:], placement)
-    registry.register(
-        registry.BuiltPipeline(
-            op, spec, flow, lowering.program, placement, demand, lowering.step_counter, lowering.lock
-        )
-    )
+    place_ops(graph.get_operations()[first_op:], placement)
+    register(BuiltPipeline(op, spec, flow, lowering.program, placement, needs, lowering.step_counter))
+    graph.add_to_collection(RUN_LOCKS, lowering.lock)
     return op
 
 

@@ -1,18 +1,15 @@
 """What each graph remembers of the pipelines that the engine built in it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, List, Optional
+from typing import List, Optional
 
-from pipestages.engine.sessions import Demand
+from pipestages.core.spec import PipelineSpec
+from pipestages.engine.analyse.dataflow import Dataflow
+from pipestages.engine.devices.placement import Placement
+from pipestages.engine.lower.randomness import StepCounter
+from pipestages.engine.partition.segments import Partition
+from pipestages.engine.tuning.sessions import SessionNeeds
 from pipestages.tfcompat import tf
-
-if TYPE_CHECKING:
-    from pipestages.engine.dataflow import Dataflow
-    from pipestages.engine.placement import Placement
-    from pipestages.engine.randomness import StepCounter
-    from pipestages.engine.segments import Program
-    from pipestages.engine.storage import Lock
-    from pipestages.spec import PipelineSpec
 
 _KEY = ("pipestages", "pipelines")  # a key that is no string stays out of saved graphs
 
@@ -20,13 +17,12 @@ _KEY = ("pipestages", "pipelines")  # a key that is no string stays out of saved
 @dataclass(frozen=True)
 class BuiltPipeline:
     op: tf.Operation
-    spec: "PipelineSpec"
-    flow: "Dataflow"
-    program: "Program"
-    placement: "Placement"
-    demand: Demand
-    step_counter: "StepCounter"
-    lock: "Lock"
+    spec: PipelineSpec
+    flow: Dataflow
+    program: Partition
+    placement: Placement
+    needs: SessionNeeds
+    step_counter: StepCounter
 
 
 def register(built: BuiltPipeline) -> None:

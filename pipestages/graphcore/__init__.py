@@ -8,6 +8,7 @@ from pipestages.graphcore.ops import (
     cross_replica_sum,
     recomputation_checkpoint,
     replica_index,
+    skip_step_if,
 )
 from pipestages.graphcore.system import configure, use_settings
 
@@ -21,5 +22,6 @@ __all__ = [
     "cross_replica_sum",
     "recomputation_checkpoint",
     "replica_index",
+    "skip_step_if",
     "use_settings",
 ]

@@ -3,17 +3,17 @@
 from typing import Any, Dict
 
 from pipestages import tfcompat
+from pipestages.core.options import PipelineStageOptions, RecomputationMode
+from pipestages.core.spec import ALL_DEVICES, PipelineSpec
 from pipestages.errors import UserError
 from pipestages.graphcore import sdk, system
 from pipestages.graphcore.ops import tracing
 from pipestages.graphcore.outputs import output_keywords
 from pipestages.graphcore.stages import watched_stages
 from pipestages.graphcore.training import training_keywords
-from pipestages.options import PipelineStageOptions, RecomputationMode
 from pipestages.portability.finding import refuse
 from pipestages.portability.limits import ipu_count, spec_findings
 from pipestages.schedule import PipelineSchedule
-from pipestages.spec import ALL_DEVICES, PipelineSpec
 from pipestages.tfcompat import tf
 
 

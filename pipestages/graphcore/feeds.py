@@ -3,11 +3,11 @@
 import itertools
 from typing import Any, Callable, Optional
 
+from pipestages.core.options import OutfeedMode
 from pipestages.errors import UserError
 from pipestages.graphcore import sdk
 from pipestages.graphcore.ops import current_tracing
 from pipestages.graphcore.system import settings
-from pipestages.options import OutfeedMode
 from pipestages.portability.finding import refuse
 from pipestages.portability.values import feed_findings
 from pipestages.tfcompat import nest, tf

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Iterator, List, Optional
 
 from pipestages import tfcompat
+from pipestages.base.notices import report_once
 from pipestages.graphcore import sdk
-from pipestages.notices import report_once
 from pipestages.tfcompat import nest, tf
 
 
@@ -88,3 +88,7 @@ def _joins() -> bool:
     if pipeline:
         pipeline.joined = True
     return _may_have_replicas()
+
+
+def skip_step_if(condition: tf.Tensor) -> None:
+    """Stages cannot write on an IPU, so a skipped step has nothing to take back."""

@@ -3,10 +3,10 @@
 import functools
 from typing import Any, Dict, Sequence
 
+from pipestages.core.options import OutfeedMode
+from pipestages.core.spec import PipelineSpec, chosen_dtype
 from pipestages.graphcore import sdk
 from pipestages.graphcore.feeds import Outfeed
-from pipestages.options import OutfeedMode
-from pipestages.spec import PipelineSpec, chosen_dtype
 from pipestages.tfcompat import nest, tf
 
 

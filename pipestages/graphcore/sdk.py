@@ -4,7 +4,7 @@ import importlib
 import inspect
 from typing import Any, Callable, Dict, Mapping
 
-from pipestages.backends import VENDOR_PACKAGE
+from pipestages.core.backends import VENDOR_PACKAGE
 from pipestages.errors import UserError
 
 _PIPELINING = ("ops.pipelining_ops",)

@@ -3,11 +3,11 @@
 import contextlib
 from typing import Any, Iterator, List
 
-from pipestages.notices import report_once
+from pipestages.base.notices import report_once
+from pipestages.core.spec import PipelineSpec, StageFunction
 from pipestages.portability.finding import listed, refuse
 from pipestages.portability.operations import op_types
 from pipestages.portability.values import output_findings, write_finding
-from pipestages.spec import PipelineSpec, StageFunction
 from pipestages.tfcompat import tf
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter", "ResourceStridedSlice")

@@ -9,10 +9,10 @@ import importlib
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional
 
-from pipestages.backends import VENDOR_PACKAGE, before_sessions
+from pipestages.base.notices import report_once
+from pipestages.core.backends import VENDOR_PACKAGE, before_sessions
 from pipestages.errors import UserError
 from pipestages.graphcore import config, sdk
-from pipestages.notices import report_once
 from pipestages.tfcompat import tf
 
 _NEEDS = ("pipestages", "ipus")

@@ -2,7 +2,10 @@
 
 from typing import Any, Dict, Iterable, Optional, Tuple
 
-from pipestages.collectives import CrossReplicaOptimizer
+from pipestages.core.collectives import CrossReplicaOptimizer
+from pipestages.core.options import OptimizerFunctionOutput, ReductionMethod
+from pipestages.core.spec import PipelineSpec
+from pipestages.core.wrapper import GradientPairs, OptimizerWrapper
 from pipestages.errors import UserError
 from pipestages.graphcore import sdk
 from pipestages.graphcore.ops import Tracing
@@ -10,12 +13,9 @@ from pipestages.graphcore.stages import refusing_writes
 from pipestages.optim.gradients import optimizers_in
 from pipestages.optim.loss_scaling import LossScaleOptimizer
 from pipestages.optim.scales import DynamicScale
-from pipestages.options import OptimizerFunctionOutput, ReductionMethod
 from pipestages.portability.finding import refuse
 from pipestages.portability.limits import LOSS_WEIGHT
-from pipestages.spec import PipelineSpec
 from pipestages.tfcompat import tf
-from pipestages.wrapper import GradientPairs, OptimizerWrapper
 
 
 def training_keywords(spec: PipelineSpec, pipeline: Tracing) -> Dict[str, Any]:

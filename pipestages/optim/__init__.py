@@ -3,11 +3,9 @@
 The names load on first use, so that `rates` and the loss scales need no TensorFlow.
 """
 
-import importlib
-import sys
-import types
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from pipestages.base.exports import export_lazily
 from pipestages.optim import rates
 from pipestages.optim.scales import NON_FINITE, DynamicScale, ScaleByStep
 
@@ -20,37 +18,16 @@ if TYPE_CHECKING:
     from pipestages.optim.lars import LARS
     from pipestages.optim.loss_scaling import LossScaleOptimizer
 
-_HOMES = {
-    "AdamW": "adamw",
-    "ClipByGlobalNorm": "clipping",
-    "LAMB": "lamb",
-    "LARS": "lars",
-    "LossScaleOptimizer": "loss_scaling",
-    "WeightDecay": "decay",
-    "loss_scale_state": "guards",
-}
-__all__ = [
-    "AdamW",
-    "ClipByGlobalNorm",
-    "DynamicScale",
-    "LAMB",
-    "LARS",
-    "LossScaleOptimizer",
-    "NON_FINITE",
-    "ScaleByStep",
-    "WeightDecay",
-    "loss_scale_state",
-    "rates",
-]
-
-
-class _LazyModule(types.ModuleType):
-    """Python 3.6 has no module-level `__getattr__`."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-sys.modules[__name__].__class__ = _LazyModule
+__all__ = ["NON_FINITE", "DynamicScale", "ScaleByStep", "rates"]
+__all__ += export_lazily(
+    __name__,
+    {
+        "pipestages.optim.adamw": "AdamW",
+        "pipestages.optim.clipping": "ClipByGlobalNorm",
+        "pipestages.optim.decay": "WeightDecay",
+        "pipestages.optim.guards": "loss_scale_state",
+        "pipestages.optim.lamb": "LAMB",
+        "pipestages.optim.lars": "LARS",
+        "pipestages.optim.loss_scaling": "LossScaleOptimizer",
+    },
+)

@@ -2,7 +2,7 @@
 
 from typing import Any, Sequence
 
-from pipestages.optim import settings
+from pipestages.base.values import whole_number
 from pipestages.optim.gradients import times, wide
 from pipestages.optim.moments import MomentOptimizer, subtract
 from pipestages.tfcompat import tf
@@ -35,7 +35,7 @@ class AdamW(MomentOptimizer):
     ) -> None:
         super().__init__("adam", learning_rate, (beta1, beta2), epsilon, weight_decay, no_decay)
         self._debias = debias
-        self._first_step = settings.whole("first_step", first_step, 1)
+        self._first_step = whole_number("first_step", first_step, 1)
         self._debias_decay = debias_decay
         self.fused = fused
 

@@ -2,10 +2,10 @@
 
 from typing import Any, Iterable
 
+from pipestages.core.wrapper import GradientPairs, OptimizerWrapper
 from pipestages.optim import settings
 from pipestages.optim.gradients import gradients_of, map_gradients, squared_norms, suited_to, times, widened
 from pipestages.tfcompat import tf
-from pipestages.wrapper import GradientPairs, OptimizerWrapper
 
 
 class ClipByGlobalNorm(OptimizerWrapper):

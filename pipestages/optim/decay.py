@@ -2,10 +2,10 @@
 
 from typing import Any, Iterable, Optional, Sequence
 
+from pipestages.core.wrapper import OptimizerWrapper
 from pipestages.optim import settings
 from pipestages.optim.gradients import map_gradients, name_matches, suited_to, wide, widened
 from pipestages.tfcompat import tf
-from pipestages.wrapper import OptimizerWrapper
 
 
 class WeightDecay(OptimizerWrapper):

@@ -2,8 +2,8 @@
 
 from typing import Any, Callable, Iterable, List, Sequence
 
+from pipestages.core.wrapper import GradientPairs
 from pipestages.tfcompat import tf
-from pipestages.wrapper import GradientPairs
 
 
 def name_matches(variable: tf.Variable, fragments: Sequence[str]) -> bool:

@@ -2,12 +2,12 @@
 
 from typing import Any, Callable, Dict, Optional, Union
 
-from pipestages.markers import skip_step_if
+from pipestages.core.markers import skip_step_if
+from pipestages.core.wrapper import GradientPairs
 from pipestages.optim import settings
 from pipestages.optim.gradients import gradients_of, map_gradients
 from pipestages.optim.scales import NON_FINITE, DynamicScale, LossScale, ScaleByStep
 from pipestages.tfcompat import tf
-from pipestages.wrapper import GradientPairs
 
 _SCOPE = "loss_scale/"
 

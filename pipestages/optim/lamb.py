@@ -2,6 +2,7 @@
 
 from typing import Any, Mapping, Optional, Sequence
 
+from pipestages.base.values import whole_number
 from pipestages.errors import UserError
 from pipestages.optim import settings
 from pipestages.optim.gradients import name_matches, norm, times, trust_ratio, wide
@@ -35,7 +36,7 @@ class LAMB(MomentOptimizer):
         super().__init__("lamb", learning_rate, (beta1, beta2), epsilon, weight_decay, no_decay)
         self._no_adaptation = settings.fragments(no_adaptation)
         self._debias = debias
-        self._blocks = {part: settings.whole(f"blocks[{part!r}]", count, 1) for part, count in (blocks or {}).items()}
+        self._blocks = {part: whole_number(f"blocks[{part!r}]", count, 1) for part, count in (blocks or {}).items()}
 
     def _prepare(self) -> None:
         self._rate = tf.cast(self._learning_rate, tf.float32)

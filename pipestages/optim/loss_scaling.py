@@ -4,7 +4,8 @@ import copy
 import math
 from typing import Any, Iterable, Sequence, Union
 
-from pipestages.collectives import CrossReplicaOptimizer
+from pipestages.core.collectives import CrossReplicaOptimizer
+from pipestages.core.wrapper import GradientPairs, OptimizerWrapper
 from pipestages.errors import UserError
 from pipestages.optim import settings
 from pipestages.optim.clipping import ClipByGlobalNorm
@@ -24,7 +25,6 @@ from pipestages.optim.lars import LARS
 from pipestages.optim.moments import MomentOptimizer
 from pipestages.optim.scales import LossScale
 from pipestages.tfcompat import tf
-from pipestages.wrapper import GradientPairs, OptimizerWrapper
 
 # With these, a larger gradient and a smaller rate do not make up for each other.
 _NOT_LINEAR = (

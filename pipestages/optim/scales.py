@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Mapping, Union
 
+from pipestages.base.values import whole_number
 from pipestages.errors import UserError
 from pipestages.optim import settings
 
@@ -37,7 +38,7 @@ class DynamicScale:
     def __post_init__(self) -> None:
         for name in ("initial", "minimum", "maximum"):
             object.__setattr__(self, name, settings.positive(name, getattr(self, name)))
-        object.__setattr__(self, "growth_interval", settings.whole("growth_interval", self.growth_interval, 1))
+        object.__setattr__(self, "growth_interval", whole_number("growth_interval", self.growth_interval, 1))
         object.__setattr__(self, "factor", settings.number("factor", self.factor, "above 1", lambda x: x > 1))
         if not self.minimum <= self.initial <= self.maximum:
             raise UserError(f"The initial loss scale, {self.initial}, is not from {self.minimum} to {self.maximum}.")

@@ -3,6 +3,7 @@
 import math
 from typing import Any, Callable, List, Mapping, Sequence, Tuple
 
+from pipestages.base.values import whole_number
 from pipestages.errors import UserError
 
 
@@ -29,10 +30,6 @@ def fraction(name: str, value: Any) -> float:
     return number(name, value, "a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
 
 
-def whole(name: str, value: Any, minimum: int = 0) -> int:
-    return int(number(name, value, f"a whole number from {minimum} up", lambda x: x >= minimum and x.is_integer()))
-
-
 def fragments(names: Sequence[str]) -> Tuple[str, ...]:
     """Parts of variable names. A lone string is one part; taken letter by letter it would match nearly every name."""
     return (names,) if isinstance(names, str) else tuple(names)
@@ -42,7 +39,9 @@ def step_table(name: str, table: Any, check: Callable[[str, Any], float]) -> Tup
     """The steps of a mapping from step to value, in order, and their values. JSON gives the steps as text."""
     if not isinstance(table, Mapping):
         raise UserError(f"{name} must map steps to values, such as {{0: 1.0, 500: 0.5}}, not {table!r}.")
-    values = {whole(f"Each step in {name}", step): check(f"{name}[{step}]", value) for step, value in table.items()}
+    values = {
+        whole_number(f"Each step in {name}", step, 0): check(f"{name}[{step}]", value) for step, value in table.items()
+    }
     if len(values) != len(table):
         raise UserError(f"{name} names one step twice: {list(table)}.")
     if 0 not in values:

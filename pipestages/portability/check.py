@@ -2,10 +2,9 @@
 
 from typing import Dict, Iterator, List
 
-from pipestages.engine.dataflow import Dataflow
-from pipestages.engine.effects import variable_of
-from pipestages.engine.registry import BuiltPipeline, built_pipelines, find_built
+from pipestages.engine import BuiltPipeline, Dataflow, built_pipelines, find_built
 from pipestages.errors import UserError
+from pipestages.graph.effects import variable_of
 from pipestages.portability.finding import Finding, listed
 from pipestages.portability.limits import LOSS_WEIGHT, ipu_count, spec_findings
 from pipestages.portability.operations import operation_findings
@@ -68,7 +67,7 @@ def _neighbours(built: BuiltPipeline) -> Iterator[Finding]:
 
 def _feeds(flow: Dataflow) -> Iterator[Finding]:
     yield from feed_findings("the infeed", flow.trace.elements)
-    for enqueue in flow.trace.notes.enqueues:
+    for enqueue in flow.trace.context.enqueues:
         yield from feed_findings(f"the outfeed of {flow.place_of(enqueue.op)}", enqueue.tensors)
 
 

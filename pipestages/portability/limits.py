@@ -2,10 +2,10 @@
 
 from typing import Iterator, List, Set
 
-from pipestages.options import RecomputationMode, ReductionMethod
+from pipestages.core.options import RecomputationMode, ReductionMethod
+from pipestages.core.spec import PipelineSpec
 from pipestages.portability.finding import Finding
 from pipestages.schedule import PipelineSchedule
-from pipestages.spec import PipelineSpec
 
 GROUPED, INTERLEAVED, SEQUENTIAL = PipelineSchedule.Grouped, PipelineSchedule.Interleaved, PipelineSchedule.Sequential
 _SCHEDULES = (GROUPED, INTERLEAVED, SEQUENTIAL)

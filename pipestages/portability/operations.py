@@ -3,9 +3,8 @@
 from typing import Dict, Iterator, List, Set
 
 from pipestages import tfcompat
-from pipestages.engine.dataflow import Dataflow
-from pipestages.engine.effects import LOOPS, STATELESS_FORMS, called_functions
-from pipestages.engine.recorder import Phase
+from pipestages.engine import Dataflow, Phase
+from pipestages.graph.effects import LOOPS, STATELESS_FORMS, called_functions
 from pipestages.portability.finding import Finding, listed
 from pipestages.tfcompat import NodeDef, tf
 

@@ -3,12 +3,10 @@
 from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Set, Tuple
 
 from pipestages import tfcompat
-from pipestages.engine.effects import variable_of
-from pipestages.engine.recorder import Phase
-from pipestages.engine.registry import BuiltPipeline
-from pipestages.engine.trace import Trace
+from pipestages.core.spec import ALL_DEVICES
+from pipestages.engine import BuiltPipeline, Phase, Trace
+from pipestages.graph.effects import variable_of
 from pipestages.portability.finding import Finding, listed
-from pipestages.spec import ALL_DEVICES
 from pipestages.tfcompat import is_tensor, nest, tf
 
 _Ops = Mapping[tf.Operation, Tuple[tf.Tensor, ...]]  # each op with the inputs that it was made with

@@ -2,8 +2,8 @@
 
 from typing import Any, Iterable, Iterator, Mapping
 
+from pipestages.core.spec import PipelineSpec
 from pipestages.portability.finding import Finding
-from pipestages.spec import PipelineSpec
 from pipestages.tfcompat import nest, tf
 
 _FEED_DTYPES = (tf.float32, tf.float16, tf.int32, tf.int8, tf.uint8, tf.bool)

@@ -9,11 +9,8 @@ from typing import Any, Dict, List, Mapping, Optional
 import numpy as np
 
 import pipestages as ps
-from pipestages.backends import ENGINE, choose_backend
+from pipestages.core.backends import ENGINE, choose_backend
 from pipestages.errors import UserError
-from pipestages.run import folder
-from pipestages.run.auto import load_plan
-from pipestages.run.checkpoints import Checkpoint
 from pipestages.run.data import padded_micro_batches
 from pipestages.run.job import Job
 from pipestages.run.model import Arrays, Mode, Model
@@ -21,6 +18,9 @@ from pipestages.run.progress import Progress, Stopwatch, format_metrics
 from pipestages.run.results import earlier_report, write_results
 from pipestages.run.resume import checkpoint_to_use
 from pipestages.run.runner import Runner, fresh_graph
+from pipestages.run.saved_plan import load_plan
+from pipestages.run.storage import folder
+from pipestages.run.storage.checkpoints import Checkpoint
 from pipestages.run.weights import initialise
 
 # Enough micro-batches in a call to keep the stages busy, and few enough for the progress bar to move.

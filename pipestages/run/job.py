@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping, Optional, Sequence
 
-from pipestages.documents import normal_spelling
+from pipestages.base.documents import normal_spelling
+from pipestages.config.checked import Config
+from pipestages.config.reader import find_config, read_settings
 from pipestages.errors import UserError
-from pipestages.run.config import Config
 from pipestages.run.model import Model
-from pipestages.run.reader import find_config, read_settings
 from pipestages.run.registry import find_model, model_name
 
 DEFAULT_CONFIG = "digits"

@@ -4,10 +4,10 @@ import logging
 from dataclasses import replace
 from typing import Any, Dict, Optional
 
-from pipestages.engine.tuning import this_machine
-from pipestages.kernels import Kernels
-from pipestages.run.checkpoints import Checkpoint
+from pipestages.core.kernels import Kernels
+from pipestages.engine import this_machine
 from pipestages.run.runner import Runner
+from pipestages.run.storage.checkpoints import Checkpoint
 
 _logger = logging.getLogger(__name__)
 

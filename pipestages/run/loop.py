@@ -10,20 +10,20 @@ import numpy as np
 
 import pipestages as ps
 from pipestages import optim
+from pipestages.base.failures import RunFailed, Stopped
+from pipestages.base.signals import deferred_signals
+from pipestages.base.text import shorten
 from pipestages.errors import UserError
 from pipestages.run import kernels
-from pipestages.run.checkpoints import Checkpoint, Checkpoints
-from pipestages.run.console import shorten
-from pipestages.run.failures import RunFailed, Stopped
-from pipestages.run.folder import strict_json
-from pipestages.run.history import History, Scalars, steps_per_scalars
+from pipestages.run.allocation import describe
 from pipestages.run.job import Job
 from pipestages.run.model import Mode
-from pipestages.run.plan import describe
 from pipestages.run.progress import Progress, Stopwatch
 from pipestages.run.runner import Runner
-from pipestages.run.saving import Writer, batches, writing
-from pipestages.run.signals import deferred_signals
+from pipestages.run.storage.checkpoints import Checkpoint, Checkpoints
+from pipestages.run.storage.folder import strict_json
+from pipestages.run.storage.history import History, Scalars, steps_per_scalars
+from pipestages.run.storage.saving import Writer, batches, writing
 from pipestages.run.weights import initialise, non_finite, variables_by_name
 from pipestages.tfcompat import tf
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Callable, ClassVar, Dict, Mapping, Option
 
 import numpy as np
 
+from pipestages.base.files import atomic_write
+from pipestages.base.notices import report_once
+from pipestages.config.checked import Config
+from pipestages.config.keys import Key, is_auto
 from pipestages.errors import UserError
-from pipestages.files import atomic_write
-from pipestages.notices import report_once
-from pipestages.run.config import Config
-from pipestages.run.keys import Key, is_auto
 
 if TYPE_CHECKING:
     from pipestages.compose import Assignment, Layer
-    from pipestages.schedule.plans import Plan
+    from pipestages.planner.search.plans import Plan
 
 Arrays = Mapping[str, np.ndarray]
 Shapes = Mapping[str, Tuple[int, ...]]
@@ -112,7 +112,7 @@ class Model(abc.ABC):
 
         Until there is a plan each layer is a stage, which is how the planner measures them.
         """
-        from pipestages.compose.automatic import Assignment, spread_evenly
+        from pipestages.compose.planning import Assignment, spread_evenly
 
         if not is_auto(self.config):
             return None
@@ -154,7 +154,7 @@ class Model(abc.ABC):
         `shapes` lists the graph's variables, optimizer state included. The run loop assigns what matches, refuses a
         wrong shape, and lists what was loaded, dropped or left as initialised.
         """
-        from pipestages.run.weights import read_weights
+        from pipestages.run.storage.reading import read_weights
 
         return read_weights(self.config["init_checkpoint"])
 

@@ -7,7 +7,7 @@ import re
 import sys
 from typing import Any, Dict, Mapping, Type
 
-from pipestages.documents import normal_spelling
+from pipestages.base.documents import normal_spelling
 from pipestages.errors import UserError, suggest
 from pipestages.run.model import Model
 

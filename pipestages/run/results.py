@@ -3,10 +3,10 @@
 from typing import Any, Dict, Mapping, Optional
 
 import pipestages
-from pipestages.backends import choose_backend
-from pipestages.run import folder
-from pipestages.run.checkpoints import Checkpoint
+from pipestages.core.backends import choose_backend
 from pipestages.run.job import Job
+from pipestages.run.storage import folder
+from pipestages.run.storage.checkpoints import Checkpoint
 
 _SPEED = ("samples_per_second", "compile_seconds", "timed_seconds")
 

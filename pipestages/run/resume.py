@@ -4,13 +4,14 @@ import json
 import logging
 import os
 from pathlib import Path
-from typing import Any, Dict, Mapping, Optional
+from typing import Dict, Optional
 
+from pipestages.config.checked import Config
+from pipestages.config.keys import Role
 from pipestages.errors import UserError
-from pipestages.run.checkpoints import RECORD, Checkpoint, Checkpoints, read_checkpoint
-from pipestages.run.config import Config
 from pipestages.run.job import Job
-from pipestages.run.keys import Role
+from pipestages.run.storage.checkpoints import Checkpoint, Checkpoints
+from pipestages.run.storage.reading import checkpoint_in
 
 _logger = logging.getLogger(__name__)
 
@@ -49,21 +50,6 @@ def checkpoint_to_use(job: Job) -> Optional[Checkpoint]:
         _logger.warning("These weights were trained with another config: %s.", "; ".join(differences.values()))
     _logger.info("Using the weights in %s.", checkpoint.folder)
     return checkpoint
-
-
-def checkpoint_in(folder: Path) -> Optional[Checkpoint]:
-    """The checkpoint that `folder` is, or else the newest good one in it."""
-    return read_checkpoint(folder) if (folder / RECORD).is_file() else Checkpoints(folder).newest()
-
-
-def saved_config(source: str) -> Optional[Mapping[str, Any]]:
-    """The config of the run that wrote `source`: an output folder, a checkpoint or a file in one. None if not ours."""
-    path = Path(source)
-    if path.is_dir():
-        checkpoint = checkpoint_in(path)
-    else:
-        checkpoint = read_checkpoint(path.parent) if (path.parent / RECORD).is_file() else None
-    return checkpoint.config if checkpoint else None
 
 
 def _find(job: Job) -> Optional[Checkpoint]:

@@ -7,12 +7,13 @@ from typing import Any, Dict, Iterator, Mapping, Optional
 import numpy as np
 
 import pipestages as ps
-from pipestages.backends import ENGINE, GRAPHCORE, choose_backend, load_backend
+from pipestages import graphcore
+from pipestages.base.failures import RunFailed
+from pipestages.base.notices import report_once
+from pipestages.config.checked import Config
+from pipestages.config.keys import Role
+from pipestages.core.backends import ENGINE, GRAPHCORE, choose_backend
 from pipestages.errors import UserError
-from pipestages.notices import report_once
-from pipestages.run.config import Config
-from pipestages.run.failures import RunFailed
-from pipestages.run.keys import Role
 from pipestages.run.model import Mode, Model, Program
 from pipestages.tfcompat import nest, tf
 
@@ -64,7 +65,7 @@ def prepare_backend(config: Config) -> None:
     settings = {name: config[name] for name in config.names(Role.IPU) if config[name] is not None}
     given = sorted(config.given.intersection(settings))
     if choose_backend() == GRAPHCORE:
-        load_backend().use_settings(settings)
+        graphcore.use_settings(settings)
     elif given:
         report_once(f"These keys are for IPUs and have no effect on this back end: {', '.join(given)}.")
 

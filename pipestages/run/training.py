@@ -4,11 +4,7 @@ import contextlib
 import logging
 from typing import Dict, Optional
 
-from pipestages.run import folder
-from pipestages.run.auto import settle
-from pipestages.run.checkpoints import Checkpoint, Checkpoints
-from pipestages.run.failures import Stopped
-from pipestages.run.history import HISTORY, LOSS_CURVE, Scalars, draw_loss_curve, steps_per_scalars
+from pipestages.base.failures import Stopped
 from pipestages.run.inference import infer, score
 from pipestages.run.job import Job
 from pipestages.run.loop import TrainingLoop
@@ -16,6 +12,10 @@ from pipestages.run.model import Mode
 from pipestages.run.results import earlier_evaluation, write_results
 from pipestages.run.resume import checkpoint_to_resume
 from pipestages.run.runner import fresh_graph
+from pipestages.run.saved_plan import ensure_plan
+from pipestages.run.storage import folder
+from pipestages.run.storage.checkpoints import Checkpoint, Checkpoints
+from pipestages.run.storage.history import HISTORY, LOSS_CURVE, Scalars, draw_loss_curve, steps_per_scalars
 
 _logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def train(job: Job, stop_after: Optional[int] = None) -> None:
         if checkpoint is None or start < total:
             if checkpoint is not None:
                 _logger.info("Resuming from %s, at step %d of %d.", checkpoint.folder, start, total)
-            settle(job.model, job.output, save=True)
+            ensure_plan(job.model, job.output, save=True)
             checkpoint = _train(job, checkpoint, min(total, start + (stop_after or total)), total)
         else:
             _logger.info("%s is already at step %d of %d, so there is nothing to train.", job.output, start, total)

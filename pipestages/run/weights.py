@@ -1,37 +1,20 @@
 """Moving values between files, arrays and the variables of the default graph, always by name."""
 
 import logging
-import os
-import re
-from pathlib import Path
-from typing import Any, Dict, Iterable, List, Optional
+from typing import Any, Dict, List, Optional
 
 import numpy as np
 
 from pipestages import optim
+from pipestages.base.text import shorten
 from pipestages.errors import UserError
-from pipestages.run.checkpoints import Checkpoint
-from pipestages.run.console import shorten
 from pipestages.run.model import Arrays, Mode, Model
-from pipestages.run.resume import checkpoint_in
-from pipestages.run.saving import batches
+from pipestages.run.storage.checkpoints import Checkpoint
+from pipestages.run.storage.reading import read_weights
+from pipestages.run.storage.saving import batches
 from pipestages.tfcompat import tf
 
 _logger = logging.getLogger(__name__)
-
-
-def read_weights(source: str, names: Optional[Iterable[str]] = None) -> Dict[str, np.ndarray]:
-    """The variables in a TensorFlow checkpoint, or those of them that are among `names`.
-
-    `source` is a checkpoint's prefix, one of its files, a folder of checkpoints, or the output folder of a run.
-    """
-    prefix = _find_prefix(source)
-    try:
-        reader = tf.train.NewCheckpointReader(prefix)
-        stored = set(reader.get_variable_to_shape_map())
-        return {name: reader.get_tensor(name) for name in sorted(stored if names is None else stored & set(names))}
-    except (tf.errors.OpError, RuntimeError, IndexError) as error:  # the reader's binding raises all three
-        raise UserError(f"Cannot read the checkpoint {prefix}: {str(error).splitlines()[0]}") from None
 
 
 def variables_by_name() -> Dict[str, Any]:
@@ -117,21 +100,3 @@ def _check_shapes(values: Arrays, variables: Dict[str, Any], source: str) -> Non
         found, wanted = list(np.shape(value)), variables[name].shape.as_list()
         if found != wanted:
             raise UserError(f"{name} has the shape {found} in {source}, but {wanted} in this config's model.")
-
-
-def _find_prefix(source: str) -> str:
-    if not os.path.isdir(source):
-        prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", source)
-        if not os.path.isfile(prefix + ".index"):
-            raise UserError(f"There is no checkpoint at {source}: it is not a folder, and {prefix}.index is missing.")
-        return prefix
-    ours = checkpoint_in(Path(source))
-    if ours is not None:
-        return ours.prefix
-    prefixes = sorted(str(path)[: -len(".index")] for path in Path(source).glob("*.index"))
-    if not prefixes:
-        raise UserError(f"The folder {source} holds no usable checkpoint.")
-    newest = prefixes[0] if len(prefixes) == 1 else tf.train.latest_checkpoint(source)
-    if newest is None:
-        raise UserError(f"The folder {source} holds several checkpoints. Name one: {shorten(prefixes)}.")
-    return newest

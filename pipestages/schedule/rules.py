@@ -14,7 +14,7 @@ Legend: d is the stage's place among the p places of the pipeline, on n devices;
 import itertools
 from typing import Callable, Dict, List, NamedTuple, Sequence, Tuple
 
-from pipestages.choice import Choice
+from pipestages.base.enums import Choice
 from pipestages.schedule.actions import Action, Kind, Schedule
 from pipestages.schedule.v_shape import zero_bubble_v
 

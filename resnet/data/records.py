@@ -10,8 +10,8 @@ from typing import Any, Sequence, Tuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from pipestages.base.notices import report_once
 from pipestages.errors import UserError
-from pipestages.notices import report_once
 from pipestages.tfcompat import read_record, tf
 from resnet.data.pictures import decode
 from resnet.data.source import Images, Source, find_files

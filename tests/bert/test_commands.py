@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from bert.data.__main__ import main as prepare_data
-from pipestages.run import Mode, hub
-from pipestages.run.cli import main
+from pipestages.cli.main import main
+from pipestages.run import Mode
 from pipestages.run.job import load_model
-from pipestages.run.weights import read_weights
+from pipestages.run.storage import hub
+from pipestages.run.storage.reading import read_weights
 from tests.bert.helpers import TINY
 
 WORDS = [f"w{number}" for number in range(18)]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from bert import formulas
+from bert.architecture import formulas
 from pipestages.tfcompat import tf
 
 LABELS = [6, 0, 3, 3]

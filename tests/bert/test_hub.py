@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pipestages.errors import UserError
-from pipestages.run import hub
+from pipestages.run.storage import hub
 
 
 @pytest.fixture

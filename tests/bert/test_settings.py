@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from bert.settings import resolve
+from pipestages.cli.main import main
 from pipestages.errors import UserError
 from pipestages.run import Mode
-from pipestages.run.cli import main
 from pipestages.run.job import load_job, load_model
 from tests.bert.helpers import tiny
 

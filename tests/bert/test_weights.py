@@ -5,8 +5,8 @@ import pytest
 
 from bert.weights import names
 from pipestages.errors import UserError
-from pipestages.run import hub
 from pipestages.run.job import load_model
+from pipestages.run.storage import hub
 from pipestages.tfcompat import tf
 from tests.bert.helpers import TINY, assert_close, random_weights, tiny, variable_shapes
 
@@ -138,8 +138,10 @@ def test_only_pretraining_carries_on_with_the_moments(weights, shapes, tmp_path,
 
 def test_export_has_hugging_faces_names_and_loads_again(weights, shapes, exported):
     theirs = hub.read_weights(str(exported))
-    np.testing.assert_array_equal(theirs["bert.encoder.layer.0.attention.self.key.weight"], weights[FUSED][:, 8:16].T)
-    np.testing.assert_array_equal(theirs["bert.encoder.layer.0.attention.self.key.bias"], np.zeros(8))
+    np.testing.assert_array_equal(
+        theirs["bert.architecture.encoder.layer.0.attention.self.key.weight"], weights[FUSED][:, 8:16].T
+    )
+    np.testing.assert_array_equal(theirs["bert.architecture.encoder.layer.0.attention.self.key.bias"], np.zeros(8))
     np.testing.assert_array_equal(theirs["cls.seq_relationship.weight"], weights["cls/seq_relationship/output_weights"])
     np.testing.assert_array_equal(
         theirs["bert.embeddings.LayerNorm.weight"], weights["bert/embeddings/LayerNorm/gamma"]

@@ -8,7 +8,8 @@ import threading
 import time
 from pathlib import Path
 
-from pipestages.run import saving, training
+from pipestages.run import training
+from pipestages.run.storage import saving
 from pipestages.tfcompat import tf
 from tests.run.toy import Toy
 

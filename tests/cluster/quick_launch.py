@@ -12,8 +12,8 @@ import traceback
 import types
 from pathlib import Path
 
-from pipestages.run.cli import main
-from pipestages.run.launch import group
+from pipestages.cli.launch import group
+from pipestages.cli.main import main
 
 
 def start(command, preexec_fn, **options):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pipestages as ps
-from pipestages.engine.shipping import can_ship, share_of
-from pipestages.run.cli import main
+from pipestages.cli.main import main
+from pipestages.engine.devices.remote_datasets import can_rebuild, shard_of
 from pipestages.tfcompat import tf
 from tests.cluster.servers import workers
 from tests.cluster.traffic import TracedRun
@@ -49,7 +49,7 @@ UNSHIPPABLE = {
 
 @pytest.mark.parametrize("name", UNSHIPPABLE)
 def test_datasets_that_workers_would_see_differently_stay_on_the_chief(name):
-    assert not can_ship(UNSHIPPABLE[name]())
+    assert not can_rebuild(UNSHIPPABLE[name]())
 
 
 def test_replicas_read_files_on_their_own_workers_in_the_order_of_one_process(tmp_path):
@@ -91,7 +91,7 @@ def test_a_share_does_not_map_the_elements_of_others():
         with tf.control_dependencies([tf.Assert(tf.equal(number % 2, 1), [number])]):
             return tf.identity(number)
 
-    assert elements(share_of(Dataset.range(6).map(odd_only).prefetch(1), 2, 1)).tolist() == [1, 3, 5]
+    assert elements(shard_of(Dataset.range(6).map(odd_only).prefetch(1), 2, 1)).tolist() == [1, 3, 5]
 
 
 def test_an_initializer_that_was_taken_before_the_pipeline_still_starts_it():

@@ -8,10 +8,10 @@ import socket
 import numpy as np
 import pytest
 
+from pipestages.cli.main import main
 from pipestages.cluster.exits import WORKER_LOST
 from pipestages.cluster.ports import reserved_ports
-from pipestages.run.cli import main
-from pipestages.run.weights import read_weights
+from pipestages.run.storage.reading import read_weights
 from tests.cluster import programs
 from tests.cluster.conftest import PATIENT, linux_only
 from tests.run.conftest import assert_same_weights

@@ -8,9 +8,9 @@ import socket
 
 import pytest
 
+from pipestages.cli.main import main
 from pipestages.cluster.exits import WORKER_LOST
-from pipestages.run.cli import main
-from pipestages.run.weights import read_weights
+from pipestages.run.storage.reading import read_weights
 from tests.cluster.conftest import is_running, linux_only
 from tests.cluster.forks import wait_for
 from tests.run.conftest import assert_same_weights

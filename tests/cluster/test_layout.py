@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipestages.cli.launch.shares import share
 from pipestages.cluster.confinement import is_loopback
 from pipestages.cluster.layout import read_layout
 from pipestages.cluster.options import ClusterOptions
 from pipestages.errors import UserError
-from pipestages.run.launch.shares import share
 
 
 def tf_config(kind="worker", index=0, **jobs):

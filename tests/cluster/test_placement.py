@@ -117,7 +117,7 @@ def test_stages_go_to_the_gpus_and_neighbours_share_one(monkeypatch, graph, gpus
 
 def test_tensors_bypass_the_host_of_devices_that_have_no_queues(monkeypatch):
     """CPU:1 to CPU:3 play the GPUs here."""
-    for module in ("storage", "couriers"):
+    for module in ("storage", "transfers"):
         monkeypatch.setattr(f"pipestages.engine.{module}.host_of", lambda device: CPUS[0])
     case = Case(models.skips_and_passengers, options={"devices": CPUS[1:]})
     assert_same(run_pipelined(case), run_plain(case))

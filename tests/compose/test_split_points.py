@@ -170,7 +170,7 @@ def test_the_planner_takes_the_stretches_for_layers(monkeypatch, measured):
         dataset = tf.data.Dataset.from_tensors((X[0], Y[0])).repeat()
         return network("loss", head, fields=["x", "y"]), compose.Training(sgd, learning_rate=None), dataset
 
-    monkeypatch.setattr("pipestages.compose.automatic.can_measure", lambda: measured)
+    monkeypatch.setattr("pipestages.compose.planning.can_measure", lambda: measured)
     profile = compose.profile_layers(make, 2, jit=False)
     assert [layer.parameters for layer in profile.layers] == [48, 32, 48] and profile.ties == ((0, 2),)
     assert all(layer.forward > 0 for layer in profile.layers)

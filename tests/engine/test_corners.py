@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pipestages as ps
+from pipestages.core.wrapper import OptimizerWrapper
 from pipestages.tfcompat import tf
-from pipestages.wrapper import OptimizerWrapper
 from tests.engine import harness
 from tests.engine.harness import counting, run_once, same, scalar, sgd, started, variable_values
 

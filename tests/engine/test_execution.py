@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import pipestages as ps
 from pipestages import tfcompat
-from pipestages.engine.segments import Key
-from pipestages.engine.tables import pack_rows
+from pipestages.engine.lower.tables import pack_rows
+from pipestages.engine.partition.segments import SegmentKey
 from pipestages.schedule import PipelineSchedule, build_schedule
 from pipestages.tfcompat import tf
 from tests.engine.harness import counting, dense, run_once, same, scalar, sgd, started
@@ -76,7 +76,7 @@ def test_a_stage_with_nothing_to_wait_for_does_not_run_away(options):
 @given(layouts(), st.integers(1, 9))
 def test_a_tables_rows_spell_out_the_schedule(layout, count):
     for actions in filter(None, build_schedule(*layout, count).devices):
-        slots = sorted({Key(*action[:2]) for action in actions}, key=lambda key: key.rank)
+        slots = sorted({SegmentKey(*action[:2]) for action in actions}, key=lambda key: key.rank)
         assert [slots[column][:2] for column in np.nonzero(pack_rows(actions, slots, 1))[1]] == [a[:2] for a in actions]
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 import pipestages as ps
-from pipestages.markers import skip_step_if
+from pipestages.core.markers import skip_step_if
+from pipestages.core.wrapper import OptimizerWrapper
 from pipestages.tfcompat import tf
-from pipestages.wrapper import OptimizerWrapper
 from tests.engine.harness import counting, run_once, same, scalar, sgd, started, variable_values
 
 

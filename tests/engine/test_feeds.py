@@ -6,8 +6,8 @@ import pytest
 
 import pipestages as ps
 from pipestages import tfcompat
+from pipestages.core.wrapper import OptimizerWrapper
 from pipestages.tfcompat import nest, tf
-from pipestages.wrapper import OptimizerWrapper
 from tests.engine.harness import counting, run_once, same, scalar, sgd, started
 
 Pair = collections.namedtuple("Pair", "x y")

@@ -5,8 +5,8 @@ import pytest
 
 import pipestages as ps
 from pipestages import optim
+from pipestages.core.wrapper import OptimizerWrapper
 from pipestages.tfcompat import tf
-from pipestages.wrapper import OptimizerWrapper
 from tests.engine import models
 from tests.engine.harness import counting, examples, run_once, same, scalar, sgd, started, weight
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import pipestages as ps
+from pipestages.core.wrapper import OptimizerWrapper
 from pipestages.tfcompat import tf
-from pipestages.wrapper import OptimizerWrapper
 from tests.engine import models
 from tests.engine.harness import (
     Case,

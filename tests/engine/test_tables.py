@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipestages as ps
-from pipestages.engine.repetition import compress, expand
+from pipestages.engine.lower.repetition import compress, expand
 from pipestages.schedule import PipelineSchedule
 from pipestages.tfcompat import tf
 

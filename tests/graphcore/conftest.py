@@ -1,6 +1,6 @@
 import pytest
 
-from pipestages import backends
+from pipestages.core import backends
 from pipestages.tfcompat import tf
 from tests.graphcore.stand_in import Sdk
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import pipestages as ps
-from pipestages import backends, optim
+from pipestages import optim
+from pipestages.core import backends
 from pipestages.errors import UserError
 from pipestages.tfcompat import tf
 from tests.graphcore.model import RATE, Program, X, assert_close, first, last, plain_loop, sgd

@@ -7,7 +7,7 @@ import pytest
 
 from estimators import IPUPipelineEstimator, IPURunConfig, RunConfig
 from pipestages import graphcore
-from pipestages.run.cli import main
+from pipestages.cli.main import main
 from tests.estimators import helpers
 from tests.graphcore.test_configuration import last_options, own_options
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import pipestages as ps
+from pipestages.core.spec import checked_stages
 from pipestages.errors import UserError
 from pipestages.portability.limits import count_multiple
-from pipestages.spec import checked_stages
 from pipestages.tfcompat import tf
 from tests.graphcore.model import Program, X, first, last, sgd
 

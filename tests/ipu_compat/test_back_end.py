@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from estimators import IPUPipelineEstimator, IPURunConfig, RunConfig
-from pipestages import backends
-from pipestages.run.cli import main
+from pipestages.cli.main import main
+from pipestages.core import backends
 from tests.bert.helpers import TINY
 from tests.estimators import helpers
 

@@ -11,7 +11,7 @@ import pytest
 import ipu_compat
 from ipu_compat import limits
 from ipu_compat.table import symbol_table
-from pipestages.backends import ENGINE, VENDOR_PACKAGE, choose_backend
+from pipestages.core.backends import ENGINE, VENDOR_PACKAGE, choose_backend
 from pipestages.tfcompat import tf
 
 # What Graphcore's applications and tutorials use, apart from the names in test_refused.py.

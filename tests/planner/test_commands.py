@@ -3,14 +3,14 @@ import json
 import numpy as np
 import pytest
 
+from pipestages.cli.main import main
 from pipestages.errors import UserError
-from pipestages.run import Mode, auto, training
-from pipestages.run.cli import main
+from pipestages.planner.search.plans import Plan
+from pipestages.run import Mode, saved_plan, training
 from pipestages.run.job import load_job, load_model
 from pipestages.run.runner import Runner, fresh_graph
-from pipestages.run.weights import read_weights
+from pipestages.run.storage.reading import read_weights
 from pipestages.schedule import PipelineSchedule
-from pipestages.schedule.plans import Plan
 
 SETTINGS = {"model": "tests.planner.model:Lopsided", "micro_batch_size": 64, "gradient_accumulation_count": 4}
 AUTO = {**SETTINGS, "pipeline_splits": "auto"}
@@ -56,7 +56,7 @@ def test_measure_writes_the_times_a_picture_and_a_trace_with_a_row_for_each_devi
 
 def test_a_run_and_its_resumption_use_the_saved_plan_and_train_the_same_weights(saved, monkeypatch, capsys):
     monkeypatch.setattr(training, "draw_loss_curve", lambda folder: None)
-    monkeypatch.delattr(auto, "profile_model")
+    monkeypatch.delattr(saved_plan, "profile_model")
     for flags in (["--stop-after", "1"], []):
         assert run(saved, "train", *flags, pipeline_splits="auto") == 0
         assert "Schedule: GPipe" in capsys.readouterr().out
@@ -76,7 +76,7 @@ def test_train_plans_and_saves_and_a_changed_limit_plans_afresh(saved, monkeypat
 
 def test_restore_dir_brings_its_plan(saved):
     model = load_model(AUTO, {"restore_dir": str(saved)})
-    assert auto.load_plan(model, saved / "new") and model.plan.devices == (0, 1, 0)
+    assert saved_plan.load_plan(model, saved / "new") and model.plan.devices == (0, 1, 0)
 
 
 @pytest.mark.parametrize(
@@ -85,13 +85,13 @@ def test_restore_dir_brings_its_plan(saved):
 def test_a_damaged_plan_is_named(saved, old, new):
     (saved / "cuts.json").write_text((saved / "cuts.json").read_text().replace(old, new, 1))
     with pytest.raises(UserError, match="cuts.json cannot be used.*Delete it"):
-        auto.load_plan(load_model(AUTO), saved)
+        saved_plan.load_plan(load_model(AUTO), saved)
 
 
 def test_a_large_model_is_only_estimated_and_that_plan_is_not_kept(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(auto, "_QUICK_BYTES", 0)
-    monkeypatch.delattr(auto, "measure")
-    monkeypatch.setattr("pipestages.run.picture.draw", lambda *arguments: False)
+    monkeypatch.setattr(saved_plan, "_QUICK_BYTES", 0)
+    monkeypatch.delattr(saved_plan, "measure")
+    monkeypatch.setattr("pipestages.planner.picture.draw", lambda *arguments: False)
     assert run(tmp_path, "plan", pipeline_splits="auto", gradient_accumulation_count=100) == 0
     out = capsys.readouterr().out
     assert all(text in out for text in ("rough estimates", "stash", "Bubble", "32 of its 100", "device 1  ."))
@@ -118,7 +118,7 @@ def test_plan_shows_the_stages_without_data(tmp_path, capsys):
     ],
 )
 def test_mistakes_are_explained(tmp_path, monkeypatch, capsys, settings, message):
-    monkeypatch.setattr(auto, "_QUICK_BYTES", 0)
+    monkeypatch.setattr(saved_plan, "_QUICK_BYTES", 0)
     assert run(tmp_path, "plan", pipeline_splits="auto", **settings) == 2
     assert message in capsys.readouterr().err
 

@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipestages.errors import UserError
-from pipestages.schedule import Costs, Kind, PipelineSchedule, build_schedule, descent, simulate
-from pipestages.schedule.plans import LayerCost, Plan, Profile, predict
-from pipestages.schedule.replay import held_by_stage
-from pipestages.schedule.search import Limits, find_plan
+from pipestages.planner.search import descent
+from pipestages.planner.search.best_plan import Limits, find_plan
+from pipestages.planner.search.plans import LayerCost, Plan, Profile, predict
+from pipestages.planner.search.replay import held_by_stage
+from pipestages.schedule import Costs, Kind, PipelineSchedule, build_schedule, simulate
 
 
 def play(profile, plan, count):

@@ -2,11 +2,11 @@
 
 import pytest
 
+from pipestages.cli.main import main
 from pipestages.run import Mode, training
-from pipestages.run.cli import main
 from pipestages.run.job import load_job, load_model
 from pipestages.run.runner import Runner, fresh_graph
-from pipestages.run.weights import read_weights
+from pipestages.run.storage.reading import read_weights
 from pipestages.tfcompat import tf
 from tests.precision.helpers import LOW, live_ops, types_of
 

@@ -5,10 +5,10 @@ import pytest
 
 import pipestages as ps
 from pipestages import optim
+from pipestages.core.wrapper import OptimizerWrapper
 from pipestages.engine.registry import built_pipelines
 from pipestages.errors import UserError
 from pipestages.tfcompat import tf
-from pipestages.wrapper import OptimizerWrapper
 from tests.precision.helpers import (
     DTYPES,
     LOW,

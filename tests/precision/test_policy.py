@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipestages.errors import UserError
-from pipestages.optim.precision import PrecisionPolicy, config_value, op_lists
+from pipestages.precision import PrecisionPolicy, config_value, op_lists
 from pipestages.tfcompat import tf
 
 POLICY = PrecisionPolicy("float16", ["MatMul", "Softmax"], [], fused_adam=False, dynamic_shapes=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pipestages.errors import UserError
-from pipestages.run import hub
+from pipestages.run.storage import hub
 from tests.resnet.helpers import model_of, noise
 
 CONFIG = {"model_type": "resnet", "layer_type": "basic", "depths": [1, 1, 1, 1], "hidden_sizes": [64, 128, 256, 512]}

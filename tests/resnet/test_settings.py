@@ -3,11 +3,11 @@ import math
 import numpy as np
 import pytest
 
-from pipestages.documents import read_mapping
+from pipestages.base.documents import read_mapping
+from pipestages.cli.plan import plan
 from pipestages.errors import UserError
 from pipestages.run import Mode
 from pipestages.run.job import load_job
-from pipestages.run.plan import plan
 from tests.resnet.helpers import model_of, noise, write_idx
 
 SPLITS = ["stage2/unit1", "fc1"]

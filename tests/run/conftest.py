@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from pipestages.run.cli import main
-from pipestages.run.weights import read_weights
+from pipestages.cli.main import main
+from pipestages.run.storage.reading import read_weights
 
 
 class Workspace:

@@ -4,7 +4,7 @@ import os
 import resource
 import sys
 
-from pipestages.run.cli import main
+from pipestages.cli.main import main
 
 if __name__ == "__main__":
     sys.dont_write_bytecode = True  # Python would keep the cut files, and other processes would fail to import them

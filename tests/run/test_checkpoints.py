@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pipestages.errors import UserError
-from pipestages.run.checkpoints import Checkpoints, read_checkpoint
+from pipestages.run.storage.checkpoints import Checkpoints, read_checkpoint
 
 # Saves step 2 in place of step 1, and is killed just before the n-th call that changes the disk.
 KILLED_WHILE_SAVING = """

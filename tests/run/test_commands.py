@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import yaml
 
-from pipestages.run.cli import main
-from pipestages.run.history import read_history
+from pipestages.cli.main import main
+from pipestages.run.storage.history import read_history
 from pipestages.tfcompat import tf
 from tests.run import toy
 

@@ -7,9 +7,9 @@ import yaml
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from pipestages.config.reader import find_config, parse_override, read_settings
 from pipestages.errors import UserError
 from pipestages.run import Config, Key, values
-from pipestages.run.reader import find_config, parse_override, read_settings
 
 KEYS = (
     Key("rate", values.number(0), 0.1, aliases=("lr",)),
@@ -128,5 +128,5 @@ def test_numbers_survive_being_text(whole, real):
 
 
 def test_reading_a_config_loads_no_tensorflow():
-    script = "import sys, pipestages.run.cli as cli; assert cli.main(['plan', 'absent']) == 2"
+    script = "import sys, pipestages.cli.main as cli; assert cli.main(['plan', 'absent']) == 2"
     subprocess.run([sys.executable, "-c", script + "; assert 'tensorflow' not in sys.modules"], check=True)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pipestages.run import folder
-from pipestages.run.cli import main
+from pipestages.cli.main import main
+from pipestages.run.storage import folder
 from pipestages.tfcompat import tf
 from tests.run import toy
 

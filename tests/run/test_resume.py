@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from pipestages.run.history import read_history
-from pipestages.run.resume import saved_config
+from pipestages.run.storage.history import read_history
+from pipestages.run.storage.reading import saved_config
 from tests.run.conftest import assert_same_weights
 
 
@@ -84,5 +84,5 @@ def test_a_resumed_run_keeps_its_kernels_unless_the_config_or_the_machine_change
     assert "matmul=transposed" in first and "threads=3" in first
     assert kernels_after_a_step() == first
     assert "threads=5" in kernels_after_a_step(kernels="{threads: 5}")
-    monkeypatch.setattr("pipestages.machine.processor", lambda: "another")
+    monkeypatch.setattr("pipestages.base.machine.processor", lambda: "another")
     assert "threads=5" not in kernels_after_a_step()

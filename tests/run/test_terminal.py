@@ -6,8 +6,9 @@ import termios
 
 import pytest
 
-from pipestages.notices import report_once
-from pipestages.run import console, progress
+from pipestages.base.notices import report_once
+from pipestages.cli import console
+from pipestages.run import progress
 
 
 @pytest.mark.parametrize("size, has_bar", [((24, 100), True), ((0, 0), False)])

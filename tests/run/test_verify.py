@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import pipestages as ps
-from pipestages.run import runner, verify
+from pipestages.cli import verify
+from pipestages.run import runner
 from pipestages.tfcompat import IS_TF1, tf
 
 

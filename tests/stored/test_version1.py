@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import pipestages as ps
-from pipestages.run.bench.comparison import read_earlier
-from pipestages.run.checkpoints import read_checkpoint
-from pipestages.run.cli import main
-from pipestages.run.folder import read_results
-from pipestages.run.history import read_history
-from pipestages.run.weights import read_weights
+from pipestages.cli.bench.comparison import read_earlier
+from pipestages.cli.main import main
+from pipestages.run.storage.checkpoints import read_checkpoint
+from pipestages.run.storage.folder import read_results
+from pipestages.run.storage.history import read_history
+from pipestages.run.storage.reading import read_weights
 from pipestages.tfcompat import IS_TF1, tf
 
 STORED = Path(__file__).with_name("version1")

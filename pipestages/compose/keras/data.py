@@ -5,10 +5,10 @@ from typing import Any, Iterator, List, Optional, Sequence, Tuple
 
 import numpy as np
 
+from pipestages.base.values import whole_number
 from pipestages.compose.keras.passes import present
 from pipestages.compose.keras.versions import Keras
 from pipestages.errors import UserError
-from pipestages.spec import whole_number
 from pipestages.tfcompat import nest, tf
 
 MicroBatch = List[np.ndarray]

@@ -5,10 +5,10 @@ from typing import Any, Dict, Iterator, Optional, Sequence
 
 import numpy as np
 
+from pipestages.base.notices import report_once
+from pipestages.base.values import whole_number
 from pipestages.compose.keras.data import Data, MicroBatch
 from pipestages.compose.keras.versions import Keras
-from pipestages.notices import report_once
-from pipestages.spec import whole_number
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 

@@ -3,20 +3,20 @@
 import itertools
 from typing import Any, Dict, Iterable, List, Optional, Sequence, Tuple
 
+from pipestages.base.values import whole_number
 from pipestages.compose.assignment import Assignment
-from pipestages.compose.automatic import auto_plan
 from pipestages.compose.keras.data import Data, MicroBatch, as_dataset
 from pipestages.compose.keras.epochs import Callbacks, scores_text, steps_of_each_epoch
+from pipestages.compose.keras.executor import Executor
 from pipestages.compose.keras.options import COUNT, Options
 from pipestages.compose.keras.passes import Mode, Pass
-from pipestages.compose.keras.program import Program
 from pipestages.compose.keras.stages import LayerAssignment, as_assignment, checked_stages
 from pipestages.compose.keras.structure import Structure
 from pipestages.compose.keras.versions import keras_of
 from pipestages.compose.network import Network
+from pipestages.compose.planning import auto_plan
 from pipestages.errors import UserError
 from pipestages.schedule import Plan
-from pipestages.spec import whole_number
 from pipestages.tfcompat import nest
 
 
@@ -42,7 +42,7 @@ class PipelinedModel:
         self._devices: Optional[Sequence[int]] = None
         self._options = Options({})
         self._planned: Dict[str, Any] = {}  # the keywords that go with automatic stages
-        self._programs: Dict[Mode, Tuple[Any, Program]] = {}
+        self._programs: Dict[Mode, Tuple[Any, Executor]] = {}
         if layers:
             stages = [stage for stage, group in enumerate(groups) for _ in group]
             self.set_pipeline_stage_assignment(stages[-len(self._structure.calls) :])  # an Input needs none
@@ -168,7 +168,7 @@ class PipelinedModel:
     def _order(self) -> Assignment:
         return self.assignment() if self._stages else Assignment([[call.name for call in self._structure.calls]])
 
-    def _measured(self, program: Program, micro_batches: Iterable[MicroBatch], step: int = 0) -> Dict[str, Any]:
+    def _measured(self, program: Executor, micro_batches: Iterable[MicroBatch], step: int = 0) -> Dict[str, Any]:
         _not_empty(program.run(micro_batches, step))
         return program.metrics()
 
@@ -179,7 +179,7 @@ class PipelinedModel:
             raise UserError("validation_data must be (x, y), (x, y, sample_weight) or a dataset.")
         return Data(self._keras, given[0], given[1], given[2] if len(given) == 3 else None, batch_size)
 
-    def _program(self, mode: Mode, data: Data) -> Program:
+    def _program(self, mode: Mode, data: Data) -> Executor:
         """Building takes seconds, so each mode's program is kept until something that it was made from changes."""
         assignment, specs = self.assignment(), self._prepared(mode, data)
         trainable = [id(weight) for weight in self.model.trainable_weights]
@@ -187,7 +187,7 @@ class PipelinedModel:
         key = (assignment, repr(specs), self._planned, trainable, list(map(id, made_from)), made_from)
         if mode not in self._programs or self._programs[mode][0] != key:
             options = self._options.or_else(self._planned)
-            self._programs[mode] = key, Program(Pass(self._structure, mode, specs), assignment, options)
+            self._programs[mode] = key, Executor(Pass(self._structure, mode, specs), assignment, options)
         return self._programs[mode][1]
 
     def _prepared(self, mode: Mode, data: Data) -> Any:

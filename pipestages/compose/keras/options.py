@@ -3,12 +3,12 @@
 import inspect
 from typing import Any, Dict, Mapping, Optional
 
-from pipestages.backends import choose_backend
+from pipestages.base.values import whole_number
+from pipestages.core.backends import choose_backend
+from pipestages.core.options import ReductionMethod
+from pipestages.core.pipeline import pipeline
 from pipestages.errors import UserError, suggest
-from pipestages.options import ReductionMethod
-from pipestages.pipeline import pipeline
 from pipestages.schedule import Schedule
-from pipestages.spec import whole_number
 
 COUNT = "gradient_accumulation_steps_per_replica"
 _COUNT_NAMES = (COUNT, "gradient_accumulation_count", "pipeline_depth")

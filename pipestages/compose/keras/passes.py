@@ -10,7 +10,7 @@ from pipestages.compose.keras.structure import Structure
 from pipestages.compose.layers import Layer
 from pipestages.compose.network import Network
 from pipestages.compose.training import Training
-from pipestages.options import ReductionMethod
+from pipestages.core.options import ReductionMethod
 from pipestages.tfcompat import nest, tf
 
 _HEAD = "loss and metrics"

@@ -11,9 +11,10 @@ from typing import Any, Callable, Dict, Iterable, Iterator, List, Sequence, Set
 
 from pipestages import tfcompat
 from pipestages.compose.keras.mirror import Mirror, kept_in
-from pipestages.engine.effects import EffectFinder, called_functions
 from pipestages.errors import UserError
-from pipestages.tfcompat import NodeDef, nest, tf
+from pipestages.graph.copying import copy_op
+from pipestages.graph.effects import EffectFinder
+from pipestages.tfcompat import nest, tf
 
 Tensors = Dict[str, tf.Tensor]  # by the recorded tensor's name: tensors of a function cannot be hashed
 _numbers = itertools.count()
@@ -56,7 +57,7 @@ class Recording:
             inputs = [self._value(tensor, tensors) for tensor in op.inputs]
             earlier = [copies[one] for one in [*op.control_inputs, *self._after.get(op, ())] if one in copies]
             with tf.control_dependencies(earlier):
-                made = self._play_custom(op, inputs, tensors) if op in self._backward else self._copy(op, inputs)
+                made = self._play_custom(op, inputs, tensors) if op in self._backward else copy_op(op, inputs)
             copies[op] = made
             tensors.update(zip(names(op.outputs), made.outputs))
         return tensors
@@ -70,27 +71,6 @@ class Recording:
         if name in self.variables:
             return self._mirror.copy_of(self.variables[name]).handle
         return tf.constant(self._constants[name], tensor.dtype) if name in self._constants else tensors[name]
-
-    def _copy(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-        node = NodeDef()
-        node.CopyFrom(op.node_def)
-        if "_class" in node.attr:  # it names ops of the recording
-            del node.attr["_class"]
-        self._copy_functions(node)
-        made = tfcompat.copy_op(op, node, inputs)
-        for original, tensor in zip(op.outputs, made.outputs):
-            tensor.set_shape(original.shape)
-            tfcompat.copy_handle_data(original, tensor)
-        return made
-
-    def _copy_functions(self, node: NodeDef) -> None:
-        graph = tf.get_default_graph()
-        for name in [node.op] + [function.name for function in called_functions(node)]:
-            definition = tfcompat.function_definition(self.graph, name)
-            if definition is not None and tfcompat.function_definition(graph, name) is None:
-                for inner in definition.node_def:
-                    self._copy_functions(inner)
-                tfcompat.add_function(graph, definition)
 
     def _play_custom(self, op: tf.Operation, inputs: Sequence[tf.Tensor], tensors: Tensors) -> tf.Operation:
         """The function of a `tf.custom_gradient`, such as swish's, holds recorded tensors, so it is played back too."""

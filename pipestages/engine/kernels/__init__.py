@@ -1,1 +1,1 @@
-"""Which ops XLA compiles, and how they become functions. `engine/tuning` chooses among the ways."""
+"""Pass 3: finds the ops that XLA may compile. It also turns their lowered copies into functions."""

@@ -2,10 +2,9 @@
 
 from typing import Dict, List
 
-from pipestages.engine.dataflow import Dataflow
-from pipestages.engine.effects import PURE, called_functions
-from pipestages.engine.segments import Segment
-from pipestages.engine.storage import unique_name
+from pipestages.engine.analyse.dataflow import Dataflow
+from pipestages.graph.effects import PURE, called_functions
+from pipestages.graph.storage import unique_name
 from pipestages.tfcompat import tf
 
 Attributes = Dict[tf.Operation, Dict[str, tf.AttrValue]]
@@ -17,10 +16,10 @@ _CONTRACTIONS = ("MatMul", "Conv", "Einsum", "FusedBatchNorm", "Pool", "BiasAdd"
 WORTH_FUSING = 1 << 15  # elements; on smaller tensors, launching compiled code costs more than it saves
 
 
-def cluster_attributes(flow: Dataflow, segment: Segment, xla: str, with_varying_shapes: bool) -> Attributes:
+def cluster_attributes(flow: Dataflow, ops: List[tf.Operation], xla: str, with_varying_shapes: bool) -> Attributes:
     """The attributes that put the segment's chosen ops into one cluster."""
     cluster = {"_XlaCompile": tf.AttrValue(b=True), "_XlaScope": tf.AttrValue(s=unique_name("cluster").encode())}
-    ops = [op for op in segment.ops if _is_safe(flow, op) and (with_varying_shapes or _has_fixed_shapes(op))]
+    ops = [op for op in ops if _is_safe(flow, op) and (with_varying_shapes or _has_fixed_shapes(op))]
     return dict.fromkeys(ops if xla == "all" else _elementwise(ops) if xla == "elementwise" else [], cluster)
 
 

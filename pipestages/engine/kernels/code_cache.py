@@ -6,7 +6,7 @@ from pathlib import Path
 
 from google.protobuf import empty_pb2, message
 
-from pipestages import machine
+from pipestages.base import machine
 from pipestages.tfcompat import VERSION, tf
 
 _FLAGS, _FLAG = "TF_XLA_FLAGS", "--tf_xla_persistent_cache_directory"

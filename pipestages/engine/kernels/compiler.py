@@ -1,16 +1,15 @@
 """Carries out a choice of `Kernels` while a pipeline is lowered."""
 
 import contextlib
-from typing import Dict, Iterator, List, Optional, Set
+from typing import Dict, Iterator, List, Optional, Sequence, Set
 
 from pipestages import tfcompat
-from pipestages.engine.dataflow import Dataflow
+from pipestages.core.kernels import Kernels
+from pipestages.core.spec import PipelineSpec
+from pipestages.engine.analyse.dataflow import Dataflow
 from pipestages.engine.kernels import operations
 from pipestages.engine.kernels.clustering import WORTH_FUSING, Attributes, cluster_attributes
 from pipestages.engine.kernels.outlining import Outliner
-from pipestages.engine.segments import Segment
-from pipestages.kernels import Kernels
-from pipestages.spec import PipelineSpec
 from pipestages.tfcompat import tf
 
 
@@ -31,11 +30,10 @@ class Compiler:
             self.compiled = {op for op in self.compiled if op.type not in kept}
 
     @contextlib.contextmanager
-    def region(self, segment: Optional[Segment] = None, gate: Optional[tf.Operation] = None) -> Iterator["Region"]:
-        """The place to lower one segment, or without one a step's own ops."""
-        marked: Attributes = {}
-        if tfcompat.IS_TF1 and segment is not None:
-            marked = cluster_attributes(self._flow, segment, str(self.kernels.xla), self._with_varying_shapes)
+    def region(self, ops: Sequence[tf.Operation] = (), gate: Optional[tf.Operation] = None) -> Iterator["Region"]:
+        """The scope in which to lower a segment's `ops`, or without any a step's own."""
+        xla, varying = str(self.kernels.xla), self._with_varying_shapes
+        marked = cluster_attributes(self._flow, list(ops), xla, varying) if tfcompat.IS_TF1 else {}
         others = {"_XlaCompile": tf.AttrValue(b=False)} if marked else {}
         with tfcompat.attribute_scope(tf.get_default_graph(), others):
             yield Region(self, marked, gate)

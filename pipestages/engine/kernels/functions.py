@@ -2,7 +2,8 @@
 
 from typing import Dict, List, Mapping, Sequence
 
-from pipestages import machine, tfcompat
+from pipestages import tfcompat
+from pipestages.base import machine
 from pipestages.tfcompat import FunctionDef, tf
 
 _MUST_COMPILE = {"_XlaMustCompile": tf.AttrValue(b=True)}
@@ -25,8 +26,7 @@ def compiled_call(
         "f": tf.AttrValue(func=tf.NameAttrList(name=definition.signature.name)),
         **_MUST_COMPILE,
     }
-    dtypes = [tensor.dtype for tensor in results]
-    call = tfcompat.create_op("StatefulPartitionedCall", list(arguments.values()), dtypes, "compiled", attributes)
+    call = tfcompat.create_op("StatefulPartitionedCall", list(arguments.values()), "compiled", attributes)
     tfcompat.set_control_inputs(call, list(dict.fromkeys([*call.control_inputs, *waits])))
     for output, result in zip(call.outputs, results):
         output.set_shape(result.shape)

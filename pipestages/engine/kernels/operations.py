@@ -9,8 +9,8 @@ import enum
 from typing import Dict, FrozenSet, List, Set
 
 from pipestages import tfcompat
-from pipestages.engine.dataflow import Dataflow
-from pipestages.engine.effects import PURE
+from pipestages.engine.analyse.dataflow import Dataflow
+from pipestages.graph.effects import PURE
 from pipestages.tfcompat import tf
 
 

@@ -13,9 +13,9 @@ from collections import defaultdict
 from typing import Callable, Dict, Iterable, List, Optional, Set, Tuple
 
 from pipestages import tfcompat
-from pipestages.engine.dataflow import in_order, sources
 from pipestages.engine.kernels.functions import compiled_call
 from pipestages.engine.kernels.operations import VIEWS
+from pipestages.graph.walking import in_order, sources
 from pipestages.tfcompat import op_id, tf
 
 Ops = List[tf.Operation]

@@ -35,5 +35,5 @@ def transpose_apart(op: tf.Operation, node: NodeDef, inputs: List[tf.Tensor], is
     first = tf.transpose(inputs[0], [*batch, columns, rows])
     if is_compiled:  # or XLA would put it back into the product
         types = tf.AttrValue(list=tf.AttrValue.ListValue(type=[first.dtype.as_datatype_enum]))
-        first = tfcompat.create_op("XlaOptimizationBarrier", [first], [first.dtype], "apart", {"T": types}).outputs[0]
+        first = tfcompat.create_op("XlaOptimizationBarrier", [first], "apart", {"T": types}).outputs[0]
     return [first, inputs[1]]

@@ -1,6 +1,1 @@
-"""Chooses a pipeline's kernels and threads: by rule, or on a CPU by timing its own segments."""
-
-from pipestages.engine.tuning.choice import choose_kernels
-from pipestages.engine.tuning.workload import this_machine
-
-__all__ = ["choose_kernels", "this_machine"]
+"""Chooses the kernels and threads that the passes run with: by rule, or on a CPU by timing the pipeline's segments."""

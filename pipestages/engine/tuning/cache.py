@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Optional
 
-from pipestages import machine
-from pipestages.files import atomic_write
-from pipestages.kernels import Kernels
-from pipestages.notices import report_once
+from pipestages.base import machine
+from pipestages.base.files import atomic_write
+from pipestages.base.notices import report_once
+from pipestages.core.kernels import Kernels
 
 FORMAT_VERSION = 1
 

@@ -2,14 +2,15 @@
 
 import logging
 
-from pipestages import machine, tfcompat
-from pipestages.engine.lower import Analysis, Counts
-from pipestages.engine.sessions import Demand
+from pipestages import tfcompat
+from pipestages.base import machine
+from pipestages.core.kernels import Kernels
+from pipestages.engine.lower.lowering import Analysis, Counts
 from pipestages.engine.tuning import cache, contest
 from pipestages.engine.tuning.rule import at_once, by_rule
+from pipestages.engine.tuning.sessions import SessionNeeds
 from pipestages.engine.tuning.trial import CannotImitate, Trial
 from pipestages.engine.tuning.workload import Workload
-from pipestages.kernels import Kernels
 from pipestages.schedule import Schedule
 from pipestages.tfcompat import tf
 
@@ -20,7 +21,7 @@ _ASSUMED_STEPS, _LARGEST_STAKE = 1000, 60
 _logger = logging.getLogger(__name__)
 
 
-def choose_kernels(analysis: Analysis, counts: Counts) -> Demand:
+def choose_kernels(analysis: Analysis, counts: Counts) -> SessionNeeds:
     """The kernels, with what they ask of a session."""
     spec, workload = analysis.spec, Workload(analysis, counts)
     kernels = by_rule(workload, spec.kernels or Kernels())
@@ -32,7 +33,7 @@ def choose_kernels(analysis: Analysis, counts: Counts) -> Demand:
         elif _repays_timing(workload, kernels):
             kernels = _timed(analysis, workload, kernels)
             cache.save(workload.key(), kernels)
-    return _demand(workload, kernels)
+    return _needs(workload, kernels)
 
 
 def _repays_timing(workload: Workload, start: Kernels) -> bool:
@@ -54,12 +55,12 @@ def _timed(analysis: Analysis, workload: Workload, start: Kernels) -> Kernels:
     count = spec.schedule.count if isinstance(spec.schedule, Schedule) else count
     _logger.info("Timing kernels for this machine, once. It takes about %.0f s.", contest.cost(workload, start))
     try:
-        return contest.fastest(workload, start, lambda one: Trial(analysis, count, one, _demand(workload, one)))
+        return contest.fastest(workload, start, lambda one: Trial(analysis, count, one, _needs(workload, one)))
     except (CannotImitate, tf.errors.OpError) as error:  # made-up values can be ones that the model refuses
         _logger.debug("The kernels cannot be timed without real data: %r", error)
         return start
 
 
-def _demand(workload: Workload, kernels: Kernels) -> Demand:
+def _needs(workload: Workload, kernels: Kernels) -> SessionNeeds:
     busy = at_once(workload, kernels.in_flight or 1)
-    return Demand(kernels, workload.placement.names, busy, workload.calls_python, bool(workload.spec.training))
+    return SessionNeeds(kernels, workload.placement.names, busy, workload.calls_python, bool(workload.spec.training))

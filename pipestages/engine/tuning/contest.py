@@ -6,11 +6,11 @@ import statistics
 from dataclasses import replace
 from typing import Any, Callable, Dict, List
 
-from pipestages import machine
+from pipestages.base import machine
+from pipestages.core.kernels import Kernels
 from pipestages.engine.kernels import products
 from pipestages.engine.tuning.rule import at_once, most_in_flight
 from pipestages.engine.tuning.workload import Workload
-from pipestages.kernels import Kernels
 
 _MARGIN = 1.02  # what a change has to gain
 _CLEAR = 1.15  # a ratio beyond which two rounds settle it

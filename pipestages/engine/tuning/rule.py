@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from pipestages import machine, tfcompat
+from pipestages import tfcompat
+from pipestages.base import machine
+from pipestages.base.notices import report_once
+from pipestages.core.kernels import Kernels
 from pipestages.engine.tuning.workload import Workload
-from pipestages.kernels import Kernels
-from pipestages.notices import report_once
 
 _MEMORY_SHARE = 0.25  # of the machine's, for the further micro-batches in flight
 

@@ -8,13 +8,13 @@ import time
 from typing import Any, Dict, List
 
 from pipestages import tfcompat
-from pipestages.engine.copier import Copier
-from pipestages.engine.dataflow import Dataflow, Rate
-from pipestages.engine.effects import called_functions
-from pipestages.engine.lower import Analysis, Counts, Lowering
-from pipestages.engine.sessions import Demand, configure
-from pipestages.engine.storage import Scratch
-from pipestages.kernels import Kernels
+from pipestages.core.kernels import Kernels
+from pipestages.engine.analyse.dataflow import Dataflow, Rate
+from pipestages.engine.lower.copier import Copier
+from pipestages.engine.lower.lowering import Analysis, Counts, Lowering
+from pipestages.engine.tuning.sessions import SessionNeeds, configure_session
+from pipestages.graph.effects import called_functions
+from pipestages.graph.storage import RawVariable
 from pipestages.tfcompat import tf
 
 
@@ -23,13 +23,13 @@ class CannotImitate(Exception):
 
 
 class Trial:
-    def __init__(self, analysis: Analysis, count: int, kernels: Kernels, demand: Demand) -> None:
+    def __init__(self, analysis: Analysis, count: int, kernels: Kernels, needs: SessionNeeds) -> None:
         self.kernels = kernels
         with tf.Graph().as_default() as graph, tf.name_scope("trial"), tfcompat.control_flow_version(1):
             imitations = _Imitations(analysis.flow)
             readers = [imitations] if analysis.flow.trace.elements else []
             self._step = Lowering(analysis, Counts(count, 1), kernels).without_update(imitations.copier, readers)
-        self._session = tf.Session(graph=graph, config=configure(tf.ConfigProto(), [demand]))
+        self._session = tf.Session(graph=graph, config=configure_session(tf.ConfigProto(), [needs]))
         self._session.run(imitations.initializers)
 
     def seconds(self) -> float:
@@ -79,10 +79,10 @@ class _Imitations:
         value.set_shape(tensor.shape)
         return value
 
-    def _variable(self, dtype: tf.DType, shape: tf.TensorShape, device: str) -> Scratch:
+    def _variable(self, dtype: tf.DType, shape: tf.TensorShape, device: str) -> RawVariable:
         if not shape.is_fully_defined() or dtype == tf.resource:
             raise CannotImitate
-        variable = Scratch("imitation", dtype, shape, device)
+        variable = RawVariable("imitation", dtype, shape, device)
         # Zero is a valid index and label. Floats differ, so that they lie on pages of their own, as real ones do.
         value = tf.cast(tf.random.uniform(shape, 0.0, 0.01), dtype) if dtype.is_floating else tf.zeros(shape, dtype)
         self.initializers.append(variable.assign(value))

@@ -1,12 +1,12 @@
 """What the choice of kernels needs to know of a pipeline."""
 
-from pipestages import machine, tfcompat
-from pipestages.engine import costs
-from pipestages.engine.dataflow import Rate
-from pipestages.engine.homes import joins_replicas
+from pipestages import tfcompat
+from pipestages.base import machine
+from pipestages.engine.analyse.dataflow import Rate, joins_replicas
 from pipestages.engine.kernels.operations import VIEWS
-from pipestages.engine.lower import Analysis, Counts
-from pipestages.engine.residence import PYTHON_OPS
+from pipestages.engine.lower.lowering import Analysis, Counts
+from pipestages.graph import costs
+from pipestages.graph.effects import PYTHON_OPS
 from pipestages.schedule import PipelineSchedule
 from pipestages.tfcompat import tf
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bert import data
-from bert.data import corpus
 from bert.data.__main__ import main
-from bert.data.layouts import fields_of, to_static
-from bert.data.masking import trimmed_lengths
+from bert.data.pretraining import corpus
+from bert.data.pretraining.layouts import fields_of, to_static
+from bert.data.pretraining.masking import trimmed_lengths
 from pipestages.errors import UserError
 from tests.bert.data.conftest import TOKENS, take, words
 

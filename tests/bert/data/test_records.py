@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from bert import data
-from bert.data import records, tfrecord
+from bert.data.pretraining import records, tfrecord
 from pipestages.errors import UserError
 from pipestages.tfcompat import tf
 from tests.bert.data.conftest import take

@@ -1,0 +1,1 @@
+"""What is timed against what, each in processes of its own."""

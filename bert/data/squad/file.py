@@ -1,0 +1,182 @@
+"""Reading SQuAD 1.1 and 2.0 files."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
+
+from pipestages.base import values
+from pipestages.base.files import PathLike, read_text
+from pipestages.base.notices import report_once
+from pipestages.errors import UserError, suggest
+
+
+@dataclass(frozen=True)
+class Question:
+    """A question about a passage.
+
+    Attributes:
+        references: the answers that count as right. Empty if the passage holds none; None if the file does not say.
+        span: where the characters of the first reference start and end in the passage.
+    """
+
+    id: str
+    text: str
+    passage: str
+    references: Optional[Tuple[str, ...]] = None
+    span: Optional[Tuple[int, int]] = None
+
+
+def read_squad(path: PathLike, version_2_with_negative: bool = False, training: bool = False) -> List[Question]:
+    """The questions of a SQuAD file, in order.
+
+    Args:
+        version_2_with_negative: whether the model may answer that there is no answer.
+        training: insist on what training needs: every question answered, at the very place that the file gives.
+    """
+    questions: List[Question] = []
+    seen: Set[str] = set()
+    undecided = []
+    for entry, passage in _entries(_Node(_load(path), str(path))):
+        question = _question(entry, passage, training)
+        if question.id in seen:
+            raise UserError(f"{entry.where}: an earlier question has this id too, and answers are filed by id.")
+        if question.references is None and entry.has("answers") and not entry.has("is_impossible"):
+            undecided.append(len(questions))
+        seen.add(question.id)
+        questions.append(question)
+    if not questions:
+        raise UserError(f"{path} holds no questions.")
+    # An empty list of answers means "unanswerable" beside answered questions, and "not given" in a test file.
+    if version_2_with_negative and any(question.references for question in questions):
+        for number in undecided:
+            questions[number] = replace(questions[number], references=())
+    _check_references(questions, path, version_2_with_negative, training)
+    return questions
+
+
+class _Node:
+    """An object of the file, and where it is. Keys may be in any letter case."""
+
+    def __init__(self, content: Any, where: str) -> None:
+        if not isinstance(content, dict):
+            raise UserError(f"{where}: expected an object, {{...}}, as in a SQuAD file; found {_brief(content)}.")
+        self._content, self.where = content, where
+
+    def has(self, key: str) -> bool:
+        return self._content.get(key) is not None
+
+    def get(self, key: str, convert: values.ValueType) -> Any:
+        if not self.has(key):
+            others = [other for other in self._content if suggest(other, [key]) and other != key]
+            hint = f" Is {others[0]!r} a misspelling of it?" if others else ""
+            raise UserError(f"{self.where}: {key!r} is missing.{hint}")
+        try:
+            return convert(self._content[key])
+        except ValueError as error:
+            raise UserError(f"{self.where}: {key!r} is {_brief(self._content[key])}; {error}.") from None
+
+    def children(self, key: str, noun: str) -> Iterator["_Node"]:
+        for number, content in enumerate(self.get(key, _list), 1):
+            yield _Node(content, f"{self.where}, {noun} {number}")
+
+
+def _load(path: PathLike) -> Any:
+    def to_object(pairs: List[Tuple[str, Any]]) -> Dict[str, Any]:
+        content: Dict[str, Any] = {}
+        for key, value in pairs:
+            if content.setdefault(key.strip().lower(), value) is not value:
+                raise UserError(f"{path}: one object has the key {key!r} twice, the second time as {_brief(value)}.")
+        return content
+
+    text = read_text(path)
+    if not text.strip():
+        raise UserError(f"{path} is empty.")
+    try:
+        return json.loads(text, object_pairs_hook=to_object)
+    except json.JSONDecodeError as error:
+        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        problem = "the file is truncated. Copy it again" if is_cut else f"this is not valid JSON ({error.msg})"
+        raise UserError(f"{path}, line {error.lineno}, column {error.colno}: {problem}.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested far more deeply than a SQuAD file.") from None
+    except UserError:
+        raise
+    except ValueError as error:  # A number of thousands of digits.
+        raise UserError(f"{path}: {error}") from None
+
+
+def _entries(root: _Node) -> Iterator[Tuple[_Node, str]]:
+    for article in root.children("data", "article"):
+        for paragraph in article.children("paragraphs", "paragraph"):
+            passage = paragraph.get("context", _text)
+            for entry in paragraph.children("qas", "question"):
+                yield entry, passage
+
+
+def _question(entry: _Node, passage: str, training: bool) -> Question:
+    name = entry.get("id", _text)
+    entry.where += f" (id {name})"
+    question = Question(name, entry.get("question", _text), passage)
+    answers = list(entry.children("answers", "answer")) if entry.has("answers") else []
+    if entry.has("is_impossible") and entry.get("is_impossible", values.boolean):
+        if answers:
+            raise UserError(f"{entry.where}: is_impossible is true, yet there is an answer. Remove one of the two.")
+        return replace(question, references=())
+    if not answers:
+        return question
+    spans = [_span(answer, passage, exact=training and answer is answers[0]) for answer in answers]
+    return replace(question, references=tuple(answer.get("text", _text) for answer in answers), span=spans[0])
+
+
+def _span(answer: _Node, passage: str, exact: bool) -> Tuple[int, int]:
+    """Where an answer is. Scoring needs only its text, so unless `exact` the nearest place that has it will do."""
+    text = answer.get("text", _text)
+    given = answer.get("answer_start", values.integer(0)) if exact or answer.has("answer_start") else 0
+    if not text.strip():
+        raise UserError(f"{answer.where}: the text is empty. Mark a question without an answer with is_impossible.")
+    if passage.startswith(text, given):
+        return given, given + len(text)
+    pattern = r"\s+".join(map(re.escape, text.split()))
+    spans = [match.span(1) for match in re.finditer(f"(?=({pattern}))", passage)]
+    if not spans:
+        raise UserError(f"{answer.where}: {_brief(text)} is not in its passage.")
+    start, end = min(spans, key=lambda span: abs(span[0] - given))
+    if exact and passage[min(start, given) : max(start, given)].strip():
+        raise UserError(
+            f"{answer.where}: answer_start is {given}, where the passage has {_brief(passage[given:][: len(text)])}. "
+            f"The nearest {_brief(text)} starts at {start}."
+        )
+    return start, end
+
+
+def _check_references(questions: List[Question], path: PathLike, may_abstain: bool, training: bool) -> None:
+    unanswerable = [question.id for question in questions if question.references == ()]
+    if unanswerable and not may_abstain:
+        message = f"{path}: question {unanswerable[0]} is unanswerable, as in SQuAD 2.0. Set version_2_with_negative"
+        if training:
+            raise UserError(f"{message} to true.")
+        report_once(f"{message} to true, or all {len(unanswerable)} such questions will be answered wrongly.")
+    unlabelled = [question.id for question in questions if question.references is None]
+    if unlabelled and training:
+        raise UserError(f"{path}: question {unlabelled[0]} has no answer to train on, and is not marked is_impossible.")
+    if 0 < len(unlabelled) < len(questions):
+        report_once(f"{path}: {len(unlabelled)} questions have no answer and are not scored, first {unlabelled[0]}.")
+
+
+def _text(value: Any) -> str:
+    """Unlike a config's text, this keeps the spaces at its ends, since answer_start counts them."""
+    return value if isinstance(value, str) else values.text(value)
+
+
+def _list(value: Any) -> List[Any]:
+    if not isinstance(value, list):
+        raise ValueError("expected a list, [...]")
+    return value
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, (dict, list)):
+        return "an object" if isinstance(value, dict) else "a list"
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

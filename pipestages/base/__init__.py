@@ -1,0 +1,1 @@
+"""Helpers that every room shares: files, documents, value checks, notices and the machine. No TensorFlow."""

@@ -1,0 +1,153 @@
+"""The types of config values.
+
+A type is a function from what a file or `--set` holds to a plain JSON value. It raises ValueError, whose text says
+what it expected. YAML scalars arrive as text, so that only the key's type decides what `1e-4`, `010` or `no` means.
+"""
+
+import math
+import os
+import re
+from typing import Any, Callable, Dict, List, Optional
+
+from pipestages.errors import UserError, suggest
+
+ValueType = Callable[[Any], Any]
+
+_DECIMAL = re.compile(r"[+-]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_LARGEST_INTEGER = 2**63 - 1
+
+
+def text(value: Any) -> str:
+    """Text; a number stands for its digits."""
+    if isinstance(value, bool) or not isinstance(value, (str, int, float)) or "\0" in str(value):
+        raise ValueError("expected text")
+    return str(value).strip()
+
+
+def path(value: Any) -> str:
+    """A path, with `~` and `$VARIABLES` expanded. It need not exist."""
+    return os.path.expanduser(os.path.expandvars(text(value)))
+
+
+def boolean(value: Any) -> bool:
+    """true or false, also as yes, no, on, off, 1 or 0, in any letter case."""
+    word = str(value).strip().lower()
+    if word not in _TRUTH:
+        raise ValueError("expected true or false")
+    return _TRUTH[word]
+
+
+def number(minimum: Optional[float] = None, maximum: Optional[float] = None) -> ValueType:
+    """A finite number within the bounds, which are inclusive."""
+
+    def convert(value: Any) -> float:
+        digits = str(value).strip()
+        if not _DECIMAL.fullmatch(digits) or not _within(float(digits), minimum, maximum):
+            raise ValueError("expected a number" + _describe_bounds(minimum, maximum))
+        return float(digits)
+
+    return convert
+
+
+def positive(value: Any) -> float:
+    """A finite number above 0."""
+    result = number(0)(value)
+    if result == 0:
+        raise ValueError("expected a number above 0")
+    return result
+
+
+def integer(minimum: Optional[int] = None, maximum: Optional[int] = None) -> ValueType:
+    """A whole number within the bounds, which are inclusive. `32.0` and `1e3` are whole."""
+
+    def convert(value: Any) -> int:
+        digits = str(value).strip()
+        if not (_DECIMAL.fullmatch(digits) and _within(float(digits), minimum, maximum) and float(digits).is_integer()):
+            raise ValueError("expected a whole number" + _describe_bounds(minimum, maximum))
+        whole = int(digits) if digits.isdigit() else int(float(digits))
+        if abs(whole) > _LARGEST_INTEGER:
+            raise ValueError("expected a whole number that fits in 64 bits")
+        return whole
+
+    return convert
+
+
+def whole_number(name: str, value: Any, minimum: int, maximum: Optional[int] = None) -> int:
+    """The argument `name`, read as `integer` reads a config's value. Raises UserError if it is none."""
+    try:
+        return integer(minimum, maximum)(value)
+    except ValueError:
+        bounds = f", {minimum} or more" if maximum is None else f" from {minimum} to {maximum}"
+        raise UserError(f"{name} must be a whole number{bounds}, not {value!r}.") from None
+
+
+def choice(*names: str) -> ValueType:
+    """One of `names`, in any letter case. The result is spelt as given here."""
+    by_lower_case = {name.lower(): name for name in names}
+
+    def convert(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in by_lower_case:
+            raise ValueError(f"expected one of {', '.join(names)}.{suggest(word, by_lower_case)}")
+        return by_lower_case[word]
+
+    return convert
+
+
+def list_of(item: ValueType) -> ValueType:
+    """A list. Text is split at commas, and any other single value is a list of one."""
+
+    def convert(value: Any) -> List[Any]:
+        if isinstance(value, str):
+            value = [part for part in value.split(",") if part.strip()]
+        entries = value if isinstance(value, (list, tuple)) else [value]
+        return [_convert_part(item, entry, f"item {place}") for place, entry in enumerate(entries, 1)]
+
+    return convert
+
+
+def mapping_of(key: ValueType, item: ValueType) -> ValueType:
+    """A mapping, such as steps to learning rates."""
+
+    def convert(value: Any) -> Dict[Any, Any]:
+        if not isinstance(value, dict):
+            raise ValueError("expected a mapping, such as {0: 1.0}")
+        result = {_convert_part(key, k, "a key"): _convert_part(item, v, f"entry {k}") for k, v in value.items()}
+        if len(result) < len(value):
+            raise ValueError("expected a mapping whose keys all differ")
+        return result
+
+    return convert
+
+
+def either(*types: ValueType) -> ValueType:
+    """The first of `types` that accepts the value."""
+
+    def convert(value: Any) -> Any:
+        complaints = []
+        for value_type in types:
+            try:
+                return value_type(value)
+            except ValueError as error:
+                complaints.append(str(error).rstrip("."))
+        raise ValueError("; or ".join(complaints))
+
+    return convert
+
+
+def _convert_part(value_type: ValueType, value: Any, where: str) -> Any:
+    try:
+        return value_type(value)
+    except ValueError as error:
+        raise ValueError(f"for {where}, {error}") from None
+
+
+def _within(value: float, minimum: Optional[float], maximum: Optional[float]) -> bool:
+    return math.isfinite(value) and (minimum is None or value >= minimum) and (maximum is None or value <= maximum)
+
+
+def _describe_bounds(minimum: Optional[float], maximum: Optional[float]) -> str:
+    if minimum is None:
+        return "" if maximum is None else f" of at most {maximum}"
+    return f" of at least {minimum}" if maximum is None else f" from {minimum} to {maximum}"

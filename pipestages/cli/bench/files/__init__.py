@@ -1,0 +1,1 @@
+"""Reads a benchmark file, ours or Graphcore's, as a list of runs."""

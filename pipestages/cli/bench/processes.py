@@ -1,0 +1,64 @@
+"""Starts a process for one repeat of a run, and finds out how it ended."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Dict, List
+
+from pipestages.base.failures import RunFailed, Stopped
+from pipestages.base.notices import report_once
+from pipestages.cli.bench.runs import Run
+
+_WORKER = "pipestages.cli.bench.worker"
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+def measure_apart(run: Run, log: Path, signals: List[int], verbose: bool) -> Dict[str, Any]:
+    """One measurement, whose output is added to `log`. Raises RunFailed, or Stopped once `signals` holds any."""
+    request: Dict[str, Any] = {"layers": run.layers, "mode": run.mode.value, "verbose": verbose}
+    request.update(steps=run.timing.steps, warmup_steps=run.timing.warmup_steps)
+    with tempfile.TemporaryDirectory(prefix="pipestages-bench-") as scratch, log.open("ab") as output:
+        request_file, answer_file = Path(scratch, "request.json"), Path(scratch, "answer.json")
+        request_file.write_text(json.dumps(request, default=str), encoding="utf-8")
+        command = [sys.executable, "-m", _WORKER, str(request_file), str(answer_file)]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        try:
+            status = _wait(process, run.timing.timeout, signals)
+        finally:
+            process.kill()
+            process.wait()
+        if status != 0 or not answer_file.exists():
+            raise RunFailed(_describe_death(status))
+        answer = json.loads(answer_file.read_text(encoding="utf-8"))
+    for warning in answer["warnings"]:
+        report_once(warning)
+    if "error" in answer:
+        raise RunFailed(answer["error"])
+    return answer["measurement"]
+
+
+def _wait(process: Any, timeout: float, signals: List[int]) -> int:
+    start = time.monotonic()
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_SECONDS_BETWEEN_LOOKS)
+        # First, because Ctrl-C reaches the worker too, and that is not the run's failure.
+        if signals:
+            raise Stopped(signals[0])
+        if process.returncode is not None:
+            return process.returncode
+        if timeout and time.monotonic() - start > timeout:
+            raise RunFailed(f"It took longer than its timeout of {timeout:g} seconds.")
+
+
+def _describe_death(status: int) -> str:
+    if status >= 0:
+        return f"Its process ended with status {status} and no result."
+    name = next((member.name for member in signal.Signals if member == -status), f"signal {-status}")
+    hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
+    return f"Its process was killed by {name}.{hint}"

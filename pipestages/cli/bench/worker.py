@@ -1,0 +1,50 @@
+"""The process that measures one repeat of one run: `python -m pipestages.cli.bench.worker REQUEST ANSWER`."""
+
+import json
+import logging
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, Dict, List
+
+from pipestages.base.failures import RunFailed
+from pipestages.cli import console
+from pipestages.errors import UserError
+from pipestages.run.storage import folder
+
+
+class _Warnings(logging.Handler):
+    """Keeps the warnings for the parent to show, since all that is printed here goes to a log."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: List[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+def main(request_file: str, answer_file: str) -> None:
+    request, warnings = json.loads(Path(request_file).read_text(encoding="utf-8")), _Warnings()
+    logger = logging.getLogger("pipestages")
+    logger.addHandler(warnings)
+    with console.messages(request.pop("verbose")):
+        answer = _answer(request)
+    logger.removeHandler(warnings)
+    folder.write_json(Path(answer_file), {**answer, "warnings": warnings.messages})
+
+
+def _answer(request: Dict[str, Any]) -> Dict[str, Any]:
+    try:
+        with console.loading_quietly():
+            from pipestages.cli.bench.measure import measure
+        return {"measurement": measure(**request)}
+    except Exception as error:
+        traceback.print_exc()
+        explained = isinstance(error, (UserError, RunFailed))
+        first_line = str(error).strip().partition("\n")[0]
+        return {"error": str(error) if explained else f"{type(error).__name__}: {first_line}"}
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

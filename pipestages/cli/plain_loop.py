@@ -1,0 +1,130 @@
+"""A program without a pipeline: its stages called one after another, and a training loop written out in Python.
+
+This is the yardstick for `verify`, so it shares nothing with the engine.
+"""
+
+from typing import Any, Dict, List, Mapping, Sequence
+
+import numpy as np
+
+from pipestages import optim
+from pipestages.core.options import ReductionMethod
+from pipestages.run.model import Arrays, Program
+from pipestages.run.runner import Runner
+from pipestages.run.weights import Assigner, read_variables, variables_by_name
+from pipestages.tfcompat import is_tensor, nest, tf
+
+_WRITES = ("Assign", "ResourceScatter", "Scatter", "ResourceStridedSliceAssign")
+
+
+def call_stages(program: Program, micro_batch: Any) -> Any:
+    """What the last stage returns for one micro-batch."""
+    if isinstance(micro_batch, tuple) and len(micro_batch) == 1:
+        micro_batch = micro_batch[0]
+    keywords = micro_batch if isinstance(micro_batch, Mapping) else {}
+    arguments = [*map(tf.convert_to_tensor, program.inputs), *([] if keywords else _spread(micro_batch))]
+    for stage in program.stages:
+        if isinstance(stage, list):
+            outputs = [output for branch in stage for output in _spread(branch(*arguments, **keywords))]
+        else:
+            outputs = stage(*arguments, **keywords)
+        arguments, keywords = _spread(outputs), {}
+    return outputs
+
+
+class PlainLoop:
+    """Trains the runner's program in the default graph, summing the gradients on the host."""
+
+    def __init__(self, runner: Runner, example: Any) -> None:
+        """`example` is a micro-batch of tensors, which gives the structure, types and shapes."""
+        self._runner = runner
+        self._micro_batch = nest.map_structure(lambda tensor: tf.placeholder(tensor.dtype, tensor.shape), example)
+        policy = runner.options["precision"]
+        outputs = _spread(policy.cast(call_stages)(runner.program, self._micro_batch))
+        self._writes = _variable_writes()
+        self._stage_variables = variables_by_name()
+        self._outputs = [output for output in nest.flatten(outputs) if is_tensor(output)]
+        self._build_update(policy.optimizer_function(runner.program.optimizer_function)(*outputs))
+        self._skipped_steps = optim.loss_scale_state().get("skipped_steps", tf.constant(0))
+        self._variables = variables_by_name()
+        self._assigner = Assigner(self._variables)
+
+    def step(self, session: Any, before: Arrays, micro_batches: Sequence[Any], learning_rate: float) -> Arrays:
+        """Every variable after one step that starts from the values `before`."""
+        self._assigner.assign(session, before)
+        unwritten = {name: before[name] for name in self._stage_variables}
+        feeds = {self._runner.learning_rate: learning_rate}
+        gradients = self._accumulate(session, unwritten, micro_batches, feeds)
+        skipped = session.run(self._skipped_steps)
+        session.run(self._update, {**feeds, **dict(zip(self._gradient_feeds, gradients))})
+        if session.run(self._skipped_steps) > skipped:
+            self._assigner.assign(session, unwritten)
+        return read_variables(session, self._variables)
+
+    def _accumulate(
+        self, session: Any, unwritten: Arrays, micro_batches: Sequence[Any], feeds: Dict[Any, Any]
+    ) -> List[np.ndarray]:
+        """The step's gradients. Leaves the stages' writes in the variables, and the last micro-batch in `feeds`."""
+        replicas = self._runner.options["replicas"]
+        totals = [np.zeros(feed.shape.as_list(), np.float64) for feed in self._gradient_feeds]
+        total_weight, written = 0.0, []
+        for replica in range(replicas):
+            self._assigner.assign(session, unwritten)
+            for micro_batch in micro_batches[replica::replicas]:
+                feeds.update(zip(nest.flatten(self._micro_batch), nest.flatten(micro_batch)))
+                fetches = [self._gradients, self._weight, self._outputs, self._writes]
+                gradients, weight, outputs, _ = session.run(fetches, feeds)
+                total_weight += float(weight)
+                for total, gradient in zip(totals, gradients):
+                    total += float(weight) * np.asarray(gradient, np.float64)
+            written.append(read_variables(session, self._stage_variables))
+        self._assigner.assign(session, _average(written))
+        # Fed, the outputs keep the update from running the stages, and their writes, once more.
+        feeds.update(pair for pair in zip(self._outputs, outputs) if session.graph.is_feedable(pair[0]))
+        method = ReductionMethod.parse(self._runner.options.get("reduction_method", ReductionMethod.SUM))
+        return [total / (replicas if method is ReductionMethod.SUM else total_weight or 1.0) for total in totals]
+
+    def _build_update(self, training: Any) -> None:
+        pairs = training.opt.compute_gradients(
+            training.loss, *training.compute_gradients_args, **training.compute_gradients_kwargs
+        )
+        self._weight = tf.cast(1.0 if training.loss_weight is None else training.loss_weight, tf.float32)
+        self._gradients, self._gradient_feeds, accumulated = [], [], []
+        for gradient, variable in pairs:
+            feed = None if gradient is None else tf.placeholder(self._accumulator_dtype(variable), variable.shape)
+            accumulated.append((feed, variable))
+            if feed is not None:
+                self._gradients.append(tf.convert_to_tensor(gradient))
+                self._gradient_feeds.append(feed)
+        self._update = training.opt.apply_gradients(
+            accumulated, *training.apply_gradients_args, **training.apply_gradients_kwargs
+        )
+
+    def _accumulator_dtype(self, variable: Any) -> Any:
+        wanted: Any = self._runner.options.get("gradient_accumulation_dtype")
+        try:
+            return variable.dtype.base_dtype if wanted is None else tf.as_dtype(wanted)
+        except TypeError:
+            return tf.as_dtype(wanted(variable))
+
+
+def _spread(values: Any) -> List[Any]:
+    return list(values) if isinstance(values, (list, tuple)) else [values]
+
+
+def _variable_writes() -> List[Any]:
+    """The ops made so far that change a variable, other than by initialising it."""
+    initializers = {variable.initializer.name for variable in tf.global_variables() + tf.local_variables()}
+    graph = tf.get_default_graph()
+    writes = [op for op in graph.get_operations() if op.type.startswith(_WRITES) and op.name not in initializers]
+    # A write inside a conditional can be reached only through the op that stands for it in UPDATE_OPS.
+    return [op for op in writes if graph.is_fetchable(op)] + tf.get_collection(tf.GraphKeys.UPDATE_OPS)
+
+
+def _average(replicas: Sequence[Arrays]) -> Dict[str, np.ndarray]:
+    """The mean of each value on which the replicas differ."""
+    return {
+        name: np.mean([replica[name] for replica in replicas], axis=0, dtype=np.float64).astype(first.dtype)
+        for name, first in replicas[0].items()
+        if not all(np.array_equal(first, replica[name]) for replica in replicas[1:])
+    }

@@ -1,0 +1,65 @@
+"""Automatic assignment: profile the layers, then search."""
+
+from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+
+from pipestages.base.values import whole_number
+from pipestages.compose.arguments import pipeline_arguments
+from pipestages.compose.assignment import Assignment
+from pipestages.compose.layers import Layer
+from pipestages.compose.network import Network
+from pipestages.compose.training import Training
+from pipestages.core.backends import GRAPHCORE, choose_backend
+from pipestages.core.pipeline import pipeline
+from pipestages.core.queues import InfeedQueue, OutfeedQueue
+from pipestages.planner.choice import choose_plan, limits_for
+from pipestages.planner.costs.estimate import estimate
+from pipestages.planner.costs.profiler import can_measure, measure, profiling_options, profiling_schedule
+from pipestages.planner.search.plans import Plan, Profile
+from pipestages.tfcompat import tf
+
+Make = Callable[[], Tuple[Network, Training, Any]]
+
+
+def auto_plan(
+    make: Make, count: int, devices: int, inputs: Sequence[Any] = (), memory: Optional[float] = None, **options: Any
+) -> Plan:
+    """The fastest way to train a network on at most `devices` devices, each with `memory` bytes.
+
+    Args:
+        make: returns the network, its `Training` and an endless dataset of micro-batches. It is called once, in a
+            scratch graph, and must make all its tensors and variables there.
+        count: the micro-batches in a step.
+        inputs: plain values for the pipeline's `inputs`.
+        options: further keywords of `pipeline()`. A `pipeline_schedule` or a `recompute` among them is kept to.
+    """
+    limits = limits_for(devices, memory, options.get("pipeline_schedule"), options.get("recompute"))
+    count = whole_number("count", count, 1) * options.get("batch_serialization_iterations", 1)
+    if choose_backend() != GRAPHCORE:  # on the engine, replicas take turns on the same devices
+        count *= options.get("replicas", 1)
+    return choose_plan(profile_layers(make, devices, inputs, **options), count, limits)
+
+
+def profile_layers(make: Make, devices: int, inputs: Sequence[Any] = (), **options: Any) -> Profile:
+    """Each layer's time and sizes, with the head counted in the last. The arguments are those of `auto_plan`."""
+    limits = limits_for(devices, None, options.get("pipeline_schedule"), None)
+    with tf.Graph().as_default():
+        tf.get_variable_scope().set_use_resource(True)
+        network, training, dataset = make()
+        names, assignment = [layer.name for layer in network.layers], spread_evenly(network.layers, devices)
+        if not can_measure():
+            return estimate(names, network.stages(assignment), inputs, dataset)
+        infeed, outfeed = InfeedQueue(dataset), OutfeedQueue()
+        arguments: Dict[str, Any] = {
+            **pipeline_arguments(network, assignment, training),
+            **options,
+            **profiling_options(len(set(assignment.devices))),
+            "pipeline_schedule": profiling_schedule(limits.schedules),
+        }
+        step = pipeline(inputs=list(inputs), infeed_queue=infeed, outfeed_queue=outfeed, **arguments)
+        return measure(names, step, infeed.initializer)
+
+
+def spread_evenly(layers: Sequence[Layer], devices: int) -> Assignment:
+    """A stage for each layer, and as many layers on each device."""
+    used = min(devices, len(layers))
+    return Assignment.one_per_stage(layers, [index * used // len(layers) for index in range(len(layers))])

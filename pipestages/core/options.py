@@ -1,0 +1,101 @@
+"""The enums and small records that `pipeline()` and the queues take."""
+
+from typing import Any, Dict, Optional, Tuple
+
+from pipestages.base.enums import Choice
+from pipestages.tfcompat import is_tensor, tf
+
+
+class RecomputationMode(int, Choice):
+    """How a stage's forward pass is redone. It never changes results."""
+
+    Auto = 0
+    RecomputeThenBackpropagate = 1
+    RecomputeAndBackpropagateInterleaved = 2
+
+
+class ReductionMethod(Choice):
+    """How the gradients of one step's micro-batches are combined."""
+
+    SUM = 0
+    MEAN = 1
+    RUNNING_MEAN = 2
+
+    @classmethod
+    def _refusal(cls, value: object) -> str:
+        return f"Cannot parse {value} as one of GradientAccumulationReductionMethod."
+
+
+class OutfeedMode(Choice):
+    """Whether an outfeed keeps every entry or only the newest."""
+
+    ALL = "all"
+    LAST = "get_last"
+
+
+class PipelineStageOptions:
+    """Compiler options for one stage on an IPU, each a dict of strings. The engine only records them."""
+
+    def __init__(
+        self,
+        convolution_options: Optional[Dict[str, str]] = None,
+        matmul_options: Optional[Dict[str, str]] = None,
+        slice_options: Optional[Dict[str, str]] = None,
+    ) -> None:
+        self.convolution_options = dict(_checked("convolution_options", convolution_options, dict))
+        self.matmul_options = dict(_checked("matmul_options", matmul_options, dict))
+        self.slice_options = dict(_checked("slice_options", slice_options, dict))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PipelineStageOptions) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return "PipelineStageOptions({})".format(", ".join(f"{k}={v}" for k, v in vars(self).items() if v))
+
+
+class OptimizerFunctionOutput:
+    """What `optimizer_function` returns.
+
+    Args:
+        opt: a `tf.compat.v1.train.Optimizer`.
+        loss: the micro-batch's loss. One that is not a scalar is differentiated as its sum.
+        compute_gradients_args, compute_gradients_kwargs: passed to `opt.compute_gradients` after the loss.
+        apply_gradients_args, apply_gradients_kwargs: passed to `opt.apply_gradients` after the gradients.
+        loss_weight: how much this micro-batch counts, such as its number of tokens. A mean reduction then gives the
+            gradient of sum(weight * loss) / sum(weight), and SUM that of sum(weight * loss).
+    """
+
+    def __init__(
+        self,
+        opt: tf.train.Optimizer,
+        loss: tf.Tensor,
+        compute_gradients_args: Optional[Tuple[Any, ...]] = None,
+        compute_gradients_kwargs: Optional[Dict[str, Any]] = None,
+        apply_gradients_args: Optional[Tuple[Any, ...]] = None,
+        apply_gradients_kwargs: Optional[Dict[str, Any]] = None,
+        loss_weight: Any = None,
+    ) -> None:
+        self.opt = opt
+        self.loss = loss
+        self.compute_gradients_args: Any = compute_gradients_args
+        self.compute_gradients_kwargs: Any = compute_gradients_kwargs
+        self.apply_gradients_args: Any = apply_gradients_args
+        self.apply_gradients_kwargs: Any = apply_gradients_kwargs
+        self.loss_weight = loss_weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "opt" and not isinstance(value, tf.train.Optimizer):
+            raise TypeError(f"opt must be a tf.compat.v1.train.Optimizer, not {type(value).__name__}.")
+        if name == "loss" and not is_tensor(value):
+            raise TypeError(f"loss must be a tensor, not {type(value).__name__}.")
+        if name.endswith(("_args", "_kwargs")):
+            value = _checked(name, value, dict if name.endswith("_kwargs") else tuple)
+        super().__setattr__(name, value)
+
+
+def _checked(name: str, value: Any, kind: type) -> Any:
+    if value is None or (isinstance(value, (list, tuple, dict)) and not value):
+        return kind()
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")
+    return value

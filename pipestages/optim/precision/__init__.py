@@ -1,8 +1,0 @@
-"""The precision policy: autocast, and the switches for fused updates and dynamic shapes.
-
-Importing this package loads no TensorFlow, so a mistake in a policy is reported at once.
-"""
-
-from pipestages.optim.precision.policy import PrecisionPolicy, config_value
-
-__all__ = ["PrecisionPolicy", "config_value"]

@@ -1,0 +1,75 @@
+"""A run's output folder: its lock and its results file."""
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any, ContextManager, Dict, Iterator, Mapping
+
+from pipestages.base.files import atomic_write
+from pipestages.errors import UserError
+
+RESULTS = "results.json"
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+_RUN_COMMANDS = ("train", "eval", "predict")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes `folder` and keeps other runs out of it. The system drops the lock however the process ends."""
+    unset = re.search(r"\$\{?([A-Za-z_]\w*)", str(folder))
+    if unset and not os.path.isdir(folder):
+        raise UserError(f"The output folder is {folder}, but ${unset.group(1)} is not set. Set it, or give --output.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / _LOCK).open("a")
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise UserError(f"Cannot write to the folder {folder}: {reason}. Choose another --output.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another run is writing to {folder}. Wait for it, or choose another --output.") from None
+        yield
+
+
+def claimed(folder: Path, *patterns: str) -> ContextManager[None]:
+    """`locked`, for a command that will replace the files that match `patterns`. Refuses if they are not a run's."""
+    command = read_results(folder).get("command")
+    is_a_run = command in _RUN_COMMANDS or (command is None and any(folder.glob("ckpt-*/record.json")))
+    if not is_a_run:
+        # The lock file vouches for what a run leaves before its first checkpoint, which is never a results file.
+        doubtful = [pattern for pattern in patterns if pattern == RESULTS or not (folder / _LOCK).exists()]
+        for path in (path for pattern in doubtful for path in sorted(folder.glob(pattern))):
+            raise UserError(f"{path} exists, and is not from a run of pipestages train. Choose another --output.")
+    return locked(folder)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Writes a versioned file, in which a number that is not finite becomes null."""
+    with atomic_write(path) as file:
+        json.dump({"format_version": FORMAT_VERSION, **strict_json(content)}, file, indent=2)
+        file.write("\n")
+
+
+def read_results(folder: Path) -> Dict[str, Any]:
+    """What an earlier command reported in `folder`; empty if there is nothing readable."""
+    try:
+        results = json.loads((folder / RESULTS).read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return {}
+    return results if isinstance(results, dict) and results.get("format_version") == FORMAT_VERSION else {}
+
+
+def strict_json(value: Any) -> Any:
+    """`value` with None for NaN and infinity, which JSON cannot spell."""
+    if isinstance(value, Mapping):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [strict_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

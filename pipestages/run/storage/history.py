@@ -1,0 +1,105 @@
+"""The course of training: history.jsonl, TensorBoard scalars and the loss curve."""
+
+import json
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any, Dict, List, Mapping
+
+from pipestages.base.files import atomic_write
+from pipestages.base.notices import report_once
+from pipestages.run.storage.folder import strict_json
+from pipestages.run.storage.saving import writing
+from pipestages.tfcompat import tf
+
+HISTORY = "history.jsonl"
+LOSS_CURVE = "loss.png"
+
+_logger = logging.getLogger(__name__)
+
+
+def read_history(folder: Path) -> List[Dict[str, Any]]:
+    """The logged steps, without a line that a kill or a full disk has cut short."""
+    try:
+        lines = (folder / HISTORY).read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+    rows = []
+    for line in lines:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
+            rows.append(row)
+    return rows
+
+
+def steps_per_scalars(config: Mapping[str, Any]) -> int:
+    """Steps between TensorBoard scalars; 0 if there are to be none."""
+    wanted = config["steps_per_tensorboard"]
+    return config["steps_per_logs"] if wanted is None else max(wanted, 0)
+
+
+class History:
+    """Appends to history.jsonl from step `start` on. What an earlier run logged beyond that step is dropped."""
+
+    def __init__(self, folder: Path, start: int) -> None:
+        rows = read_history(folder)
+        if rows and rows[-1]["step"] > start:
+            lost = "The last run reached step %d, but nothing after step %d was kept. Those steps are done again."
+            _logger.warning(lost, rows[-1]["step"], start)
+        with atomic_write(folder / HISTORY) as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows if row["step"] <= start)
+        # Unbuffered, so that after a kill it still tells how many steps were lost.
+        self._file = (folder / HISTORY).open("ab", buffering=0)
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._file.write(json.dumps({"step": step, **strict_json(metrics)}).encode() + b"\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Scalars:
+    """A TensorBoard event file. TensorFlow's own writer would add a thread, which hides a full disk."""
+
+    def __init__(self, folder: Path, start: int) -> None:
+        with writing():
+            self._writer = tf.io.TFRecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"))
+        self._write(file_version="brain.Event:2")
+        # Tells TensorBoard to forget the steps that are about to be repeated.
+        self._write(step=start + 1, session_log=tf.SessionLog(status=tf.SessionLog.START))
+
+    def add(self, step: int, metrics: Mapping[str, float], prefix: str = "") -> None:
+        values = [tf.Summary.Value(tag=prefix + name, simple_value=value) for name, value in metrics.items()]
+        self._write(step=step, summary=tf.Summary(value=values))
+
+    def close(self) -> None:
+        with writing():
+            self._writer.close()
+
+    def _write(self, **fields: Any) -> None:
+        with writing():
+            self._writer.write(tf.Event(wall_time=time.time(), **fields).SerializeToString())
+            self._writer.flush()
+
+
+def draw_loss_curve(folder: Path) -> None:
+    """Draws the training loss of the whole run, if matplotlib is installed."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        report_once(f"{LOSS_CURVE} is not drawn, because matplotlib is missing: pip install 'pipestages[plots]'.")
+        return
+    points = [(row["step"], row["loss"]) for row in read_history(folder) if row.get("loss") is not None]
+    if not points:
+        return
+    figure = Figure(figsize=(7, 4), dpi=120)
+    axes = figure.subplots()
+    axes.plot(*zip(*points), linewidth=1, marker="." if len(points) < 50 else None)
+    axes.set(xlabel="step", ylabel="training loss")
+    axes.grid(alpha=0.3)
+    with atomic_write(folder / LOSS_CURVE, "wb") as file:
+        figure.savefig(file, format="png")
