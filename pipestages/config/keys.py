@@ -27,6 +27,7 @@ class Key:
     default: Any = None
     role: Role = Role.RESULT
     aliases: Tuple[str, ...] = ()
+    doc: str = ""
 
 
 def _schedule_name(value: Any) -> str:
