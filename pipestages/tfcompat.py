@@ -16,6 +16,7 @@ tf: Any = tensorflow.compat.v1
 nest: Any = tf.nest
 VERSION = tuple(map(int, tensorflow.__version__.split(".")[:2]))
 IS_TF1 = VERSION[0] == 1
+COMPILES_FUNCTIONS = VERSION >= (2, 15)  # the oldest release on which compiled actions are tested
 FunctionDef: Any = function_pb2.FunctionDef
 NodeDef: Any = node_def_pb2.NodeDef
 
@@ -38,7 +39,7 @@ def visible_gpus() -> int:
 def whole_float32() -> Iterator[None]:
     """Keeps GPUs from rounding the operands of float32 products to TensorFloat-32, which has 10 bits of mantissa."""
     settings = tf.config.experimental
-    was_on = not IS_TF1 and settings.tensor_float_32_execution_enabled()
+    was_on = VERSION >= (2, 4) and settings.tensor_float_32_execution_enabled()
     if was_on:
         settings.enable_tensor_float_32_execution(False)
     try:

@@ -15,6 +15,7 @@ from pipestages.planner.choice import choose_plan, limits_for
 from pipestages.planner.costs.estimate import estimate
 from pipestages.planner.costs.profiler import can_measure, measure, profiling_options, profiling_schedule
 from pipestages.planner.search.plans import Plan, Profile
+from pipestages.schedule import PipelineSchedule
 from pipestages.tfcompat import tf
 
 Make = Callable[[], Tuple[Network, Training, Any]]
@@ -36,12 +37,14 @@ def auto_plan(
     count = whole_number("count", count, 1) * options.get("batch_serialization_iterations", 1)
     if choose_backend() != GRAPHCORE:  # on the engine, replicas take turns on the same devices
         count *= options.get("replicas", 1)
+    options["pipeline_schedule"] = profiling_schedule(limits.schedules)
     return choose_plan(profile_layers(make, devices, inputs, **options), count, limits)
 
 
 def profile_layers(make: Make, devices: int, inputs: Sequence[Any] = (), **options: Any) -> Profile:
     """Each layer's time and sizes, with the head counted in the last. The arguments are those of `auto_plan`."""
-    limits = limits_for(devices, None, options.get("pipeline_schedule"), None)
+    devices = whole_number("devices", devices, 1)
+    schedule = PipelineSchedule.parse(options.get("pipeline_schedule") or "ZeroBubble")  # which suits any search
     with tf.Graph().as_default():
         tf.get_variable_scope().set_use_resource(True)
         network, training, dataset = make()
@@ -53,7 +56,7 @@ def profile_layers(make: Make, devices: int, inputs: Sequence[Any] = (), **optio
             **pipeline_arguments(network, assignment, training),
             **options,
             **profiling_options(len(set(assignment.devices))),
-            "pipeline_schedule": profiling_schedule(limits.schedules),
+            "pipeline_schedule": profiling_schedule([schedule]),
         }
         step = pipeline(inputs=list(inputs), infeed_queue=infeed, outfeed_queue=outfeed, **arguments)
         return measure(names, step, infeed.initializer)

@@ -106,9 +106,10 @@ def test_sharding_divides_optimizer_state_and_keeps_names_and_shapes():
     assert (held, divided) == ({DEVICES[0]: 80}, {DEVICES[0]: 40, DEVICES[1]: 40})
 
 
-@pytest.mark.parametrize("gpus, expected", [(4, [0, 1, 2, 3]), (2, [0, 0, 1, 1])])
-def test_stages_go_to_the_gpus_and_neighbours_share_one(monkeypatch, graph, gpus, expected):  # noqa: F811
-    monkeypatch.setattr(tf.config.experimental, "get_visible_devices", lambda kind: [kind] * gpus)
+@pytest.mark.parametrize("virtual, expected", [(["half", "half"], [0, 1, 2, 3]), (None, [0, 0, 1, 1])])
+def test_stages_go_to_the_gpus_and_neighbours_share_one(monkeypatch, graph, virtual, expected):  # noqa: F811
+    monkeypatch.setattr(tf.config.experimental, "get_visible_devices", lambda kind: [kind] * 2)
+    monkeypatch.setattr(tf.config.experimental, "get_virtual_device_configuration", lambda gpu: virtual)
     stages = [lambda x, name=name: dense(name, x) for name in "abcd"]
     ps.pipeline(stages, 2, inputs=[tf.ones([3, 4])], outfeed_queue=ps.OutfeedQueue())
     assert [weight(name, [4, 4]).device for name in "abcd"] == [f"/device:GPU:{index}" for index in expected]
@@ -117,8 +118,8 @@ def test_stages_go_to_the_gpus_and_neighbours_share_one(monkeypatch, graph, gpus
 
 def test_tensors_bypass_the_host_of_devices_that_have_no_queues(monkeypatch):
     """CPU:1 to CPU:3 play the GPUs here."""
-    for module in ("storage", "transfers"):
-        monkeypatch.setattr(f"pipestages.engine.{module}.host_of", lambda device: CPUS[0])
+    for module in ("graph.storage", "engine.devices.transfers"):
+        monkeypatch.setattr(f"pipestages.{module}.host_of", lambda device: CPUS[0])
     case = Case(models.skips_and_passengers, options={"devices": CPUS[1:]})
     assert_same(run_pipelined(case), run_plain(case))
     crossings = each_micro_batch(*trained(two_stages(), devices=CPUS[1:3]))

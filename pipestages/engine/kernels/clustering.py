@@ -1,4 +1,4 @@
-"""Compiling on TensorFlow 1.15, whose XLA takes marked ops as clusters, and is slow to start on functions."""
+"""Compiling before TensorFlow 2.15: ops are marked, and TensorFlow makes clusters of them."""
 
 from typing import Dict, List
 

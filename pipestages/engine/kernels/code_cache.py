@@ -7,7 +7,7 @@ from pathlib import Path
 from google.protobuf import empty_pb2, message
 
 from pipestages.base import machine
-from pipestages.tfcompat import VERSION, tf
+from pipestages.tfcompat import COMPILES_FUNCTIONS, tf
 
 _FLAGS, _FLAG = "TF_XLA_FLAGS", "--tf_xla_persistent_cache_directory"
 _LARGEST = 1 << 30  # bytes
@@ -18,7 +18,13 @@ def use_code_cache() -> None:
     """TensorFlow reads its flags once, when it first looks at the devices. After that, this has no effect."""
     root, flags = machine.cache_folder(), os.environ.get(_FLAGS, "")
     # Older releases end the process at a flag that they do not know. Flags may also be the name of a file.
-    if root is None or VERSION < (2, 15) or _FLAG in flags or flags.strip()[:2] not in ("", "--") or "'" in str(root):
+    if (
+        root is None
+        or not COMPILES_FUNCTIONS
+        or _FLAG in flags
+        or flags.strip()[:2] not in ("", "--")
+        or "'" in str(root)
+    ):
         return
     folder = root.resolve() / "compiled" / machine.digest(machine.processor(), machine.gpus(), tf.__version__)
     with contextlib.suppress(OSError):  # then there is no cache, whereas XLA would fail the run

@@ -23,7 +23,7 @@ class Compiler:
         self.kernels, self._flow = kernels, flow
         self._with_varying_shapes = bool(spec.jit) and not spec.dynamic_shapes
         self.compiled: Set[tf.Operation] = set()
-        if kernels.xla != "none" and not tfcompat.IS_TF1:
+        if kernels.xla != "none" and tfcompat.COMPILES_FUNCTIONS:
             self.compiled = operations.compilable_ops(flow, self._with_varying_shapes)
         if kernels.xla == "elementwise":
             kept = {*operations.CONTRACTIONS, *operations.INDEXED, *operations.VARIABLE_ACCESSES, "RandomUniform"}
@@ -33,7 +33,7 @@ class Compiler:
     def region(self, ops: Sequence[tf.Operation] = (), gate: Optional[tf.Operation] = None) -> Iterator["Region"]:
         """The scope in which to lower a segment's `ops`, or without any a step's own."""
         xla, varying = str(self.kernels.xla), self._with_varying_shapes
-        marked = cluster_attributes(self._flow, list(ops), xla, varying) if tfcompat.IS_TF1 else {}
+        marked = {} if tfcompat.COMPILES_FUNCTIONS else cluster_attributes(self._flow, list(ops), xla, varying)
         others = {"_XlaCompile": tf.AttrValue(b=False)} if marked else {}
         with tfcompat.attribute_scope(tf.get_default_graph(), others):
             yield Region(self, marked, gate)
@@ -89,9 +89,13 @@ def _device_of(op: tf.Operation) -> Optional[str]:
     if op.type not in operations.VARIABLE_ACCESSES or any(handle.op.type != "VarHandleOp" for handle in handles):
         return None
     device = handles[0].device
-    # TensorFlow keeps variables of other dtypes on the host, or may.
-    stays = [h.op.get_attr("dtype").is_floating or (device and h.op.get_attr("dtype") == tf.int64) for h in handles]
-    return device if all(stays) and op.device in ("", device) and all(h.device == device for h in handles) else None
+    return device if op.device in ("", device) and all(_is_in_reach(handle.op, device) for handle in handles) else None
+
+
+def _is_in_reach(variable: tf.Operation, device: str) -> bool:
+    dtype = variable.get_attr("dtype")  # TensorFlow keeps variables of other dtypes on the host, or may
+    stays = dtype.is_floating or (bool(device) and dtype == tf.int64)
+    return stays and variable.device == device and tf.TensorShape(variable.get_attr("shape")).is_fully_defined()
 
 
 def _has_work(ops: List[tf.Operation]) -> bool:

@@ -9,7 +9,7 @@ import enum
 from typing import Dict, FrozenSet, List, Set
 
 from pipestages import tfcompat
-from pipestages.engine.analyse.dataflow import Dataflow
+from pipestages.engine.analyse.dataflow import Dataflow, Rate
 from pipestages.graph.effects import PURE
 from pipestages.tfcompat import tf
 
@@ -39,7 +39,7 @@ CONTRACTIONS = _names(
     DepthwiseConv2dNativeBackpropInput Einsum FusedBatchNormGradV3 FusedBatchNormV3 MatMul MaxPool MaxPoolGrad
     """
 )
-# TensorFlow checks their indices, and `checks` does so for the compiled forms.
+# TensorFlow checks their indices, and `buffers.index_checks` does so for the compiled forms in segments.
 INDEXED = _names("GatherV2 SparseSoftmaxCrossEntropyWithLogits UnsortedSegmentSum")
 VARIABLE_ACCESSES = _names(
     """
@@ -98,7 +98,8 @@ def compilable_ops(flow: Dataflow, with_varying_shapes: bool) -> Set[tf.Operatio
     varying: Set[tf.Tensor] = set()
     found = set()
     for op in flow.ops:
-        is_known = _hides_no_error(op) and bool(flow.needs(op) or op.type == "Const")
+        is_checked = op.type not in INDEXED or flow.rates[op] is Rate.MICRO_BATCH
+        is_known = is_checked and _hides_no_error(op) and bool(flow.needs(op) or op.type == "Const")
         static = max((depends[t] for t in _static_inputs(op)), default=0) if is_known else _Depends.DATA
         gets_varying = not varying.isdisjoint(op.inputs)
         if static or gets_varying:

@@ -26,7 +26,7 @@ def choose_kernels(analysis: Analysis, counts: Counts) -> SessionNeeds:
     spec, workload = analysis.spec, Workload(analysis, counts)
     kernels = by_rule(workload, spec.kernels or Kernels())
     is_open = spec.kernels is None and spec.jit is None
-    if is_open and workload.on_cpu and not (analysis.placement.is_remote or tfcompat.IS_TF1):
+    if is_open and workload.on_cpu and tfcompat.COMPILES_FUNCTIONS and not analysis.placement.is_remote:
         cached = cache.load(workload.key())
         if cached is not None:
             kernels = by_rule(workload, cached)

@@ -14,6 +14,10 @@ from benchmarks.workloads import WORKLOADS
 from pipestages import optim, tfcompat
 from pipestages.engine.kernels import operations
 from pipestages.engine.registry import built_pipelines
+from pipestages.graph.walking import in_order, sources
+from pipestages.run import Mode
+from pipestages.run.job import load_job
+from pipestages.run.runner import Runner, fresh_graph
 from pipestages.tfcompat import IS_TF1, tf
 from tests.engine import models
 from tests.engine.harness import (
@@ -173,6 +177,26 @@ def test_a_bad_index_names_its_stage_and_leaves_the_step_undone(use, phrase, ker
 def test_other_values_that_xla_would_let_by_still_raise(stage):
     with pytest.raises(tf.errors.InvalidArgumentError):
         run_once([lambda x: stage(x, tf.cast(x, tf.int32)) + 1], 3, counting(), jit=True)
+
+
+def test_a_bad_index_raises_in_what_runs_once_a_step():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not in"):
+        run_once(
+            [lambda n, x: x * tf.gather(weight("w", [2]) + 1, n)], 1, counting(), inputs=[tf.constant(2)], jit=True
+        )
+
+
+@pytest.mark.parametrize("name, settings", [("bert-tiny", {"vocab_size": 200}), ("digits", {})])
+def test_each_action_of_our_own_models_is_one_function_in_bfloat16(name, settings):
+    settings = {"generated_data": True, "precision_policy": "bfloat16", "kernels": "xla=all in_flight=1", **settings}
+    model = load_job(name, overrides=[settings]).model
+    with fresh_graph(model.config):
+        runner = Runner(model, Mode.TRAIN)
+        runner.build(model.train_data(0))
+        live = in_order([runner.outputs["loss"].op], sources)
+    in_actions = collections.Counter(op.type for op in live if re.search(r"/stage_\d/(F|BW)/", op.name))
+    assert in_actions[CALL] == 2 * len(runner.program.stages)
+    assert not operations.CONTRACTIONS & set(in_actions)
 
 
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float16, tf.bfloat16, tf.float64], ids=lambda dtype: dtype.name)

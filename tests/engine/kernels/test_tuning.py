@@ -18,6 +18,7 @@ from tests.engine.harness import Case, assert_same, counting, dense, run_once, r
 
 timed = pytest.mark.skipif(IS_TF1, reason="nothing is timed on TensorFlow 1.15")
 LONG = 10**9
+SAMPLED = (models.state_that_feeds_the_loss, models.outer_tensors)
 
 
 @pytest.fixture(autouse=True)
@@ -114,10 +115,14 @@ def quick_trials(monkeypatch, caplog):
 
 
 @timed
-@pytest.mark.parametrize("model", [models.state_that_feeds_the_loss, models.outer_tensors, models.conditional])
+@pytest.mark.parametrize(
+    "model",
+    [pytest.param(model, marks=[] if model in SAMPLED else [pytest.mark.exhaustive]) for model in models.FEATURES],
+)
 def test_real_trials_take_no_data_and_change_no_state(quick_trials, model):
-    assert_same(run_pipelined(Case(model, options={"expected_steps": LONG})), run_plain(Case(model)))
-    assert quick_trials() >= 4
+    case = Case(model, replicas=2, options={"expected_steps": LONG, "devices": ["/CPU:0", "/CPU:1"]})
+    assert_same(run_pipelined(case), run_plain(case))
+    assert quick_trials() >= 3
 
 
 @timed

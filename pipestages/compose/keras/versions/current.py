@@ -23,10 +23,8 @@ class Node(NamedTuple):
 class Keras:
     """Keras 3. The subclasses say where the older versions differ."""
 
-    package = "keras"
-
-    def __init__(self) -> None:
-        self.api: Any = importlib.import_module(self.package)
+    def __init__(self, package: str) -> None:
+        self.api: Any = importlib.import_module(package)
         self._losses: Dict[str, Any] = {}  # by name, the means over examples that Keras does not keep itself
 
     def is_functional(self, model: Any) -> bool:
@@ -134,7 +132,7 @@ class Keras:
 
 
 class TfKeras(Keras):
-    package = "tf_keras"
+    """Keras 2, as `tf-keras` or as the `keras` of TensorFlow 2.13 to 2.15."""
 
     def inputs(self, model: Any) -> Any:
         return model._nested_inputs
@@ -155,7 +153,7 @@ class TfKeras(Keras):
             function()
 
     def _call_context(self) -> Any:
-        return importlib.import_module("tf_keras.src.engine.base_layer_utils").call_context()
+        return importlib.import_module(f"{self.api.__name__}.src.engine.base_layer_utils").call_context()
 
     def compilation(self, model: Any) -> Any:
         return model.compiled_loss
