@@ -64,10 +64,10 @@ def _patched() -> Optional[Patches]:
         if importer.exists(VENDOR_PACKAGE):
             return None
         importer.publish(*symbols.declared(), patches)
-        _own("devices").accept_ipu_names(patches)
-        _own("sessions").watch_sessions(patches)
-        _own("vendor.compiler").take_over_xla_compile(patches)
-        patches.set(_own("system"), "applied", None)
+        _own("emulation.devices").accept_ipu_names(patches)
+        _own("emulation.sessions").watch_sessions(patches)
+        _own("vendor.loops.compiler").take_over_xla_compile(patches)
+        patches.set(_own("emulation.system"), "applied", None)
         tf1.apply(patches)
         unless_done.pop_all()
     return patches
@@ -77,7 +77,7 @@ def _set_options(patches: Patches, hardware_limits: Optional[bool], ipus: Option
     if hardware_limits is not None:
         patches.set(limits, "enforced", hardware_limits)
     if ipus is not None:
-        patches.set(_own("system"), "announced_ipus", ipus)
+        patches.set(_own("emulation.system"), "announced_ipus", ipus)
 
 
 def _own(name: str) -> Any:

@@ -13,7 +13,7 @@ from pipestages.graph.effects import EffectFinder
 from pipestages.tfcompat import tf
 
 
-class Variants:
+class ReplicaValues:
     def __init__(self) -> None:
         self._others: Dict[tf.Tensor, List[tf.Tensor]] = {}
         self._seen = 0  # how many of the graph's ops have been looked at

@@ -2,9 +2,9 @@
 
 from typing import Any, Callable, Optional
 
-from ipu_compat.computation import current
+from ipu_compat.emulation.computation import current
+from ipu_compat.emulation.replica_values import ReplicaValues
 from ipu_compat.symbols import NotSupported
-from ipu_compat.variants import Variants
 from pipestages import engine, tfcompat
 from pipestages.tfcompat import tf
 
@@ -40,30 +40,30 @@ def cross_replica_mean(x: Any, group_size: Optional[int] = None, name: Optional[
 
 def own_row(stacked: tf.Tensor) -> tf.Tensor:
     """In straight code, give each replica its row."""
-    return _variants().split(stacked, replica_count())
+    return _replica_values().split(stacked, replica_count())
 
 
 def all_rows(tensor: tf.Tensor) -> tf.Tensor:
     """In straight code, the value that each replica has."""
-    stacked = _variants().stack(tensor)
+    stacked = _replica_values().stack(tensor)
     return tf.stack([tensor] * replica_count()) if stacked is None else stacked
 
 
-def _variants() -> Variants:
+def _replica_values() -> ReplicaValues:
     building = current()
     if building is None or not tfcompat.at_top_level(tf.get_default_graph()):
         raise NotSupported(
             f"With {replica_count()} replicas, queues and cross-replica ops are not supported inside a conditional or "
             "a loop with a condition. Use loops.repeat, at the top level of the computation."
         )
-    return building.variants
+    return building.replica_values
 
 
 def _group_sum(x: tf.Tensor, size: int) -> tf.Tensor:
     replicas = replica_count()
     if size < 1 or replicas % size:
         raise ValueError(f"replica_group_size is {size}, which does not divide the {replicas} replicas.")
-    stacked = _variants().stack(x)
+    stacked = _replica_values().stack(x)
     if stacked is None:
         return x * size
     stacked = tf.raw_ops.PreventGradient(input=stacked, message="replicas are differentiated in loops and pipelines")

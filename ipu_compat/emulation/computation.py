@@ -8,10 +8,11 @@ import contextlib
 import threading
 from typing import Any, Iterator, List, NamedTuple, NoReturn, Optional, Type
 
-from ipu_compat import devices, limits, system
-from ipu_compat.sessions import Check, before_running, ops_of
+from ipu_compat import limits
+from ipu_compat.emulation import devices, system
+from ipu_compat.emulation.replica_values import ReplicaValues
+from ipu_compat.emulation.sessions import Check, before_running, ops_of
 from ipu_compat.symbols import NotSupported
-from ipu_compat.variants import Variants
 from pipestages import engine
 from pipestages.base.notices import report_once
 from pipestages.tfcompat import tf
@@ -41,7 +42,7 @@ class Computation:
         self.width, self.queued_replicas = 1, 1
         self.checks: List[Check] = [] if replicas else [self._check_ipus, self._check_replicas]
         self.loops: List[Iteration] = []
-        self.variants = Variants()
+        self.replica_values = ReplicaValues()
         self.is_on_host = False
 
     @property
@@ -115,7 +116,7 @@ def computation(replicas: Optional[int] = None) -> Iterator[Computation]:
     try:
         yield _building.computation
         if enclosing is None:
-            _building.computation.variants.catch_up()
+            _building.computation.replica_values.catch_up()
     finally:
         _building.computation = enclosing
 
