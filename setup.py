@@ -12,9 +12,10 @@ EXTRAS = {
     "plots": ["matplotlib", "tensorboard"],
 }
 EXTRAS["all"] = sorted({name for names in EXTRAS.values() for name in names})
-EXTRAS["test"] = EXTRAS["all"] + ["pytest", "pytest-xdist", "hypothesis"]
+EXTRAS["test"] = EXTRAS["all"] + ["pytest", "pytest-xdist", "hypothesis", "docstring_parser"]
 EXTRAS["gpu"] = ['tensorflow[and-cuda]; sys_platform == "linux" and python_version >= "3.9"']  # several GB
 EXTRAS["lint"] = ["ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-PyYAML", "types-tqdm"]
+EXTRAS["docs"] = ["mkdocs==1.6.1", "markdown==3.11.5"]
 EXTRAS["peer"] = ["torch==2.13.0"]
 
 setup(

@@ -13,8 +13,8 @@ import numpy as np
 import pipestages as ps
 from benchmarks.reporting import print_table
 from pipestages import compose
-from pipestages.planner.search.best_plan import Limits, find_plan
-from pipestages.planner.search.plans import LayerCost, Plan, Profile, predict
+from pipestages.planner.search.best_plan import find_plan
+from pipestages.planner.search.plans import LayerCost, Limits, Plan, Profile, predict
 from pipestages.run import Mode
 from pipestages.run.job import load_model
 from pipestages.run.runner import Runner, fresh_graph

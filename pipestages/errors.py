@@ -1,11 +1,14 @@
-"""Errors that are the user's to mend."""
+"""The error for a user's mistake, and spelling suggestions for its message."""
 
 import difflib
 from typing import Iterable
 
 
 class UserError(ValueError):
-    """A mistake in a config, a file or an argument. The command line prints it without a traceback."""
+    """A mistake in a config, a file or an argument. It is a `ValueError`, and takes the message.
+
+    The command line prints the message without a traceback, and exits with status 2.
+    """
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

@@ -13,11 +13,18 @@ from pipestages.tfcompat import tf
 class Session(tf.Session):
     """A `tf.compat.v1.Session` with the devices and thread pools that suit the graph's pipelines.
 
-    Make it after them. What `config` sets is kept. A plain session gives the same results, perhaps more slowly.
-    In a cluster it runs there, and its variables are still its own: no other session of the same servers sees them.
+    Make it after them. A plain session gives the same results, perhaps more slowly. In a cluster it runs there, and its
+    variables are still its own: no other session of the same servers sees them.
+
+    Args:
+        target: the server to connect to. Empty means this process's cluster if it has one, and else this process.
+        graph: the graph to run. None is the default graph.
+        config: a `tf.ConfigProto`. What it sets is kept, and the rest is chosen for the pipelines.
     """
 
-    def __init__(self, target: str = "", graph: Optional[tf.Graph] = None, config: Any = None) -> None:
+    def __init__(
+        self, target: str = "", graph: Optional[tf.Graph] = None, config: Optional[tf.ConfigProto] = None
+    ) -> None:
         graph = graph or tf.get_default_graph()
         joined = None if target else cluster.current()
         target = joined.target if joined else target
@@ -34,13 +41,21 @@ class Session(tf.Session):
             raise
 
     def set_step(self, step: int) -> None:
-        """Make random ops draw as they would after `step` steps. A resumed run needs this; no checkpoint holds it."""
+        """Set the step count from which random ops draw. A resumed run needs this, since no checkpoint holds it.
+
+        Args:
+            step: the number of steps that are already done.
+        """
         for built in built_pipelines(self.graph):
             built.step_counter.set(self, step)
 
 
 def kernels_of(op: tf.Operation) -> Optional[Kernels]:
-    """The kernels that the engine chose for the op that `pipeline()` returned. None on another back end."""
+    """The `Kernels` that the engine chose for a pipeline; None on another back end.
+
+    Args:
+        op: what `pipeline()` returned.
+    """
     built = find_built(op)
     return built.needs.kernels if built else None
 
@@ -62,7 +77,13 @@ def _refuse_remote_pipelines(graph: tf.Graph) -> None:
 
 
 def session_config(graph: tf.Graph, base: Optional[tf.ConfigProto] = None, remote: bool = False) -> tf.ConfigProto:
-    """`base`, with what it leaves open chosen for the pipelines in `graph`. `remote` is for a session on a server."""
+    """The `tf.ConfigProto` that `Session` would use, for sessions that other code opens.
+
+    Args:
+        graph: the graph, with its pipelines already built.
+        base: a config whose settings are kept. It is not changed. None starts from an empty one.
+        remote: whether the session will connect to a server.
+    """
     config = tf.ConfigProto()
     if base is not None:
         config.CopyFrom(base)

@@ -13,7 +13,11 @@ class Choice(enum.Enum):
 
     @classmethod
     def parse(cls: Type[_Member], value: object) -> _Member:
-        """The member that `value` is or names, in any letter case. A like-named member of another enum names it too."""
+        """The member that a value names. Any other value raises `UserError`, which lists the choices.
+
+        Args:
+            value: a member, its name in any letter case, or a like-named member of another enum.
+        """
         members = cls.__members__
         wanted = str(getattr(value, "name", value)).strip().lower()
         for name, member in members.items():

@@ -1,4 +1,4 @@
-"""Ways for a run to end early that are no fault in the program, and so need no traceback."""
+"""Exceptions that end a run early, with an exit status and no traceback."""
 
 from pipestages.errors import UserError
 
@@ -8,7 +8,7 @@ class RunFailed(RuntimeError):
 
 
 class Ended(Exception):
-    """The run ends with `status`, and all that there is to say has been said."""
+    """A silent end of the run, with exit status `status`. Its cause has been reported already."""
 
     def __init__(self, status: int) -> None:
         super().__init__(status)

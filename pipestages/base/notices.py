@@ -1,4 +1,4 @@
-"""Things a user should hear once."""
+"""Warnings that are logged once in a process."""
 
 import logging
 from typing import Set

@@ -19,19 +19,31 @@ _LARGEST_INTEGER = 2**63 - 1
 
 
 def text(value: Any) -> str:
-    """Text; a number stands for its digits."""
+    """The type of text. A number stands for its digits.
+
+    Args:
+        value: the raw setting.
+    """
     if isinstance(value, bool) or not isinstance(value, (str, int, float)) or "\0" in str(value):
         raise ValueError("expected text")
     return str(value).strip()
 
 
 def path(value: Any) -> str:
-    """A path, with `~` and `$VARIABLES` expanded. It need not exist."""
+    """The type of a path, with `~` and `$VARIABLES` expanded. It need not exist.
+
+    Args:
+        value: the raw setting.
+    """
     return os.path.expanduser(os.path.expandvars(text(value)))
 
 
 def boolean(value: Any) -> bool:
-    """true or false, also as yes, no, on, off, 1 or 0, in any letter case."""
+    """The type of a switch: true or false, also as yes, no, on, off, 1 or 0, in any letter case.
+
+    Args:
+        value: the raw setting.
+    """
     word = str(value).strip().lower()
     if word not in _TRUTH:
         raise ValueError("expected true or false")
@@ -39,7 +51,12 @@ def boolean(value: Any) -> bool:
 
 
 def number(minimum: Optional[float] = None, maximum: Optional[float] = None) -> ValueType:
-    """A finite number within the bounds, which are inclusive."""
+    """Make the type of a finite number within bounds.
+
+    Args:
+        minimum: the least that is allowed. None is no limit.
+        maximum: the most that is allowed. None is no limit.
+    """
 
     def convert(value: Any) -> float:
         digits = str(value).strip()
@@ -51,7 +68,11 @@ def number(minimum: Optional[float] = None, maximum: Optional[float] = None) -> 
 
 
 def positive(value: Any) -> float:
-    """A finite number above 0."""
+    """The type of a finite number above 0.
+
+    Args:
+        value: the raw setting.
+    """
     result = number(0)(value)
     if result == 0:
         raise ValueError("expected a number above 0")
@@ -59,7 +80,17 @@ def positive(value: Any) -> float:
 
 
 def integer(minimum: Optional[int] = None, maximum: Optional[int] = None) -> ValueType:
-    """A whole number within the bounds, which are inclusive. `32.0` and `1e3` are whole."""
+    """Make the type of a whole number within bounds. `32.0` and `1e3` are whole.
+
+    Args:
+        minimum: the least that is allowed. None is no limit.
+        maximum: the most that is allowed. None is no limit.
+
+    Example:
+        >>> from pipestages.run import values
+        >>> values.integer(minimum=1)("1e3")
+        1000
+    """
 
     def convert(value: Any) -> int:
         digits = str(value).strip()
@@ -83,7 +114,11 @@ def whole_number(name: str, value: Any, minimum: int, maximum: Optional[int] = N
 
 
 def choice(*names: str) -> ValueType:
-    """One of `names`, in any letter case. The result is spelt as given here."""
+    """Make the type of one of several names, in any letter case.
+
+    Args:
+        *names: the choices, spelt as the result should be.
+    """
     by_lower_case = {name.lower(): name for name in names}
 
     def convert(value: Any) -> str:
@@ -96,7 +131,16 @@ def choice(*names: str) -> ValueType:
 
 
 def list_of(item: ValueType) -> ValueType:
-    """A list. Text is split at commas, and any other single value is a list of one."""
+    """Make the type of a list. Text is split at commas, and any other single value is a list of one.
+
+    Args:
+        item: the type of each entry.
+
+    Example:
+        >>> from pipestages.run import values
+        >>> values.list_of(values.integer())("0, 1, 0")
+        [0, 1, 0]
+    """
 
     def convert(value: Any) -> List[Any]:
         if isinstance(value, str):
@@ -108,7 +152,12 @@ def list_of(item: ValueType) -> ValueType:
 
 
 def mapping_of(key: ValueType, item: ValueType) -> ValueType:
-    """A mapping, such as steps to learning rates."""
+    """Make the type of a mapping, such as steps to learning rates.
+
+    Args:
+        key: the type of each key.
+        item: the type of each value.
+    """
 
     def convert(value: Any) -> Dict[Any, Any]:
         if not isinstance(value, dict):
@@ -122,7 +171,11 @@ def mapping_of(key: ValueType, item: ValueType) -> ValueType:
 
 
 def either(*types: ValueType) -> ValueType:
-    """The first of `types` that accepts the value."""
+    """Make a type that accepts what any of several types does.
+
+    Args:
+        *types: the types to try, in order. The first that accepts a value converts it.
+    """
 
     def convert(value: Any) -> Any:
         complaints = []

@@ -93,7 +93,7 @@ def _as_configured(runner: Runner, profile: Profile) -> Plan:
     stages, schedule = len(profile.layers), PipelineSchedule.parse(runner.options["pipeline_schedule"])
     recompute = runner.options["recompute"]
     flags = list(recompute) if isinstance(recompute, Sequence) else [recompute] * stages
-    flags[-1] = flags[-1] and schedule is PipelineSchedule.GPipe  # otherwise it would save nothing, and is not done
+    flags[-1] = flags[-1] and not schedule.backward_follows_forward  # or it would save nothing, and is not done
     devices = tuple(max(device, 0) for device in runner.program.device_mapping or range(stages))
     return Plan(tuple((layer.name,) for layer in profile.layers), devices, schedule, tuple(flags))
 

@@ -1,4 +1,4 @@
-"""What the chief knows of its cluster."""
+"""The description of a cluster: its workers, with their addresses and devices."""
 
 from dataclasses import dataclass
 from typing import Tuple

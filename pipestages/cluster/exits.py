@@ -1,4 +1,4 @@
-"""How a worker's process ends."""
+"""Exit statuses of a worker's process, and an immediate exit."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ def say(text: str, stream: IO[str]) -> None:
 
 
 def exit_now(status: int) -> NoReturn:
-    """From any thread. Others may be waiting inside TensorFlow, where no exception reaches them."""
+    """End the process, from any thread. Others may be waiting inside TensorFlow, where no exception reaches them."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()

@@ -10,7 +10,7 @@ NEWS, INTRODUCTION = "news", "introduction"
 
 
 class Mailbox:
-    """Every call waits for as long as the task does not answer."""
+    """A connection to one task's message queues. Every call waits for as long as the task does not answer."""
 
     def __init__(self, task: Task, target: str = "") -> None:
         self._task = task

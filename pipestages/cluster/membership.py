@@ -1,4 +1,4 @@
-"""Which cluster this process belongs to."""
+"""The cluster that this process belongs to: joining it, and leaving it."""
 
 import atexit
 import contextlib
@@ -20,7 +20,7 @@ def join_cluster(
     start_timeout: Optional[float] = None,
     trusted_network: Optional[bool] = None,
 ) -> Optional[Cluster]:
-    """Takes this process's place in the cluster that TF_CONFIG or Slurm describes. Without one, returns None.
+    """Join the cluster that `TF_CONFIG` or Slurm describes.
 
     Only the chief returns. The others run its stages until it ends, and then exit. The first pipeline joins by itself;
     an earlier call spares the others what comes before it, such as loading data.
@@ -28,11 +28,14 @@ def join_cluster(
     If a worker is lost, every other process names it on standard error and exits with status 75.
 
     Args:
-        worker_timeout: seconds within which a worker that dies or hangs is reported. By default
-            $PIPESTAGES_WORKER_TIMEOUT, or 30.
-        start_timeout: the same for one that never starts. By default $PIPESTAGES_START_TIMEOUT, or `worker_timeout`.
-        trusted_network: leaves the servers of a cluster on loopback open to other machines. By default
-            $PIPESTAGES_TRUSTED_NETWORK, or False.
+        worker_timeout: seconds within which a worker that dies or hangs is reported. None takes
+            `$PIPESTAGES_WORKER_TIMEOUT`, or 30.
+        start_timeout: the same for one that never starts. None takes `$PIPESTAGES_START_TIMEOUT`, or `worker_timeout`.
+        trusted_network: leaves the servers of a cluster on loopback open to other machines. None takes
+            `$PIPESTAGES_TRUSTED_NETWORK`, or False.
+
+    Returns:
+        A description of the cluster's workers, or None if this process is alone.
     """
     global _joined, _dismiss
     layout = read_layout()

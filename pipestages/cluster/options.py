@@ -1,4 +1,4 @@
-"""How a process takes part in a cluster. The environment carries these to programs that have no flags for them."""
+"""A cluster's timeouts and trust setting. The environment carries them to programs that have no flags for them."""
 
 import os
 from dataclasses import asdict, dataclass
@@ -13,7 +13,8 @@ _TYPES = {"worker_timeout": SECONDS, "start_timeout": SECONDS, "trusted_network"
 
 @dataclass(frozen=True)
 class ClusterOptions:
-    """
+    """The arguments of `join_cluster`, resolved.
+
     Attributes:
         worker_timeout: the seconds within which every worker reports one that has died or hangs.
         start_timeout: the same for one that never starts.

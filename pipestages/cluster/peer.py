@@ -1,4 +1,4 @@
-"""What one process sees of another: whether it has started, when it last answered, and whether it is gone."""
+"""Heartbeats to another process: whether it has started, when it last answered, and whether it is gone."""
 
 import contextlib
 import socket
@@ -20,7 +20,8 @@ def in_background(function: Callable[..., None], *arguments: Any, **keywords: An
 
 
 class Peer:
-    """
+    """Another process of the cluster, as this one sees it.
+
     Attributes:
         met: set once it has answered.
         gone: set once its process is known to have ended.

@@ -26,9 +26,9 @@ _building = threading.local()
 
 
 class Backend(Protocol):
-    """What the modules `pipestages.engine` and `pipestages.graphcore` both have.
+    """The interface of a back end, which the modules `pipestages.engine` and `pipestages.graphcore` implement.
 
-    Each name does the work of the public one that is called alike. `Infeed` and `Outfeed` are a queue's `native`.
+    Each name implements the public one that is called alike. `Infeed` and `Outfeed` make a queue's `native`.
     """
 
     Infeed: Callable[..., Any]
@@ -75,13 +75,13 @@ def building_on(name: str) -> Iterator[None]:
         _building.name = before
 
 
-def before_sessions(graph: Any, prepare: Callable[[Any], None]) -> None:
+def before_sessions(graph: "tf.Graph", prepare: Callable[["tf.Graph"], None]) -> None:
     """Have `prepare(graph)` called whenever a `Session` is opened on `graph`."""
     if prepare not in graph.get_collection(_PREPARATIONS):
         graph.add_to_collection(_PREPARATIONS, prepare)
 
 
-def prepare_devices(graph: Any) -> None:
+def prepare_devices(graph: "tf.Graph") -> None:
     for prepare in graph.get_collection(_PREPARATIONS):
         prepare(graph)
 

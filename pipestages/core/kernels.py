@@ -19,16 +19,23 @@ _FIELDS: Dict[str, values.ValueType] = {
 
 @dataclass(frozen=True)
 class Kernels:
-    """A choice of kernels and threads. A field that is None is left to the engine's rule.
+    """A choice of kernels and threads for the engine. A field that is None is left to the engine's rule.
 
     `str()` gives the text that `parse`, the `kernels` argument of `pipeline()` and the config key take.
 
     Args:
         xla: what XLA compiles: "none", "elementwise" (products and convolutions keep their own kernels) or "all".
-        matmul: "plain" leaves matrix products as they are. "batched" runs those that are not compiled as batches
-            of one, and "transposed" transposes a first operand in a pass of its own. Each reaches other kernels.
+        matmul: "plain" leaves matrix products as they are. "batched" runs those that are not compiled as batches of
+            one, and "transposed" transposes a first operand in a pass of its own. Each reaches other kernels.
         in_flight: how many micro-batches each device may work on at once.
         threads: how many threads may share one CPU kernel.
+
+    Example:
+        >>> import pipestages as ps
+        >>> print(ps.Kernels(xla="all", in_flight=2))
+        xla=all in_flight=2
+        >>> ps.Kernels.parse("threads=4").threads
+        4
     """
 
     xla: Optional[str] = None
@@ -44,8 +51,12 @@ class Kernels:
                 raise UserError(f"In kernels, {name} is {value!r}: {str(error).rstrip('.')}.") from None
 
     @classmethod
-    def parse(cls, value: Any) -> "Kernels":
-        """From text such as "xla=all in_flight=2", a mapping of the fields, or a `Kernels`."""
+    def parse(cls, value: object) -> "Kernels":
+        """Read a choice of kernels.
+
+        Args:
+            value: text such as "xla=all in_flight=2", a mapping of the fields, or a `Kernels`.
+        """
         if isinstance(value, Kernels):
             return value
         if isinstance(value, Mapping):
@@ -66,7 +77,7 @@ class Kernels:
         return cls(**fields)
 
     def given(self) -> Dict[str, Any]:
-        """The fields that are not None."""
+        """The fields that are not None, by name."""
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 
     def __str__(self) -> str:

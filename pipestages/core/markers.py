@@ -7,7 +7,14 @@ from pipestages.tfcompat import tf
 
 
 def recomputation_checkpoint(tensors: Any, name: Optional[str] = None) -> Any:
-    """An identity on any nest of tensors. `RecomputeAndBackpropagateInterleaved` keeps these and redoes the rest."""
+    """Mark tensors in a stage as ones to stash, and return them unchanged.
+
+    Under `RecomputeAndBackpropagateInterleaved`, a stage that recomputes keeps these and redoes the rest.
+
+    Args:
+        tensors: any nest of tensors.
+        name: a name for the ops. None picks one.
+    """
     return load_backend().recomputation_checkpoint(tensors, name)
 
 

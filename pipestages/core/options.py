@@ -1,13 +1,20 @@
 """The enums and small records that `pipeline()` and the queues take."""
 
-from typing import Any, Dict, Optional, Tuple
+from typing import Any, Dict, Optional, Tuple, Union
 
 from pipestages.base.enums import Choice
 from pipestages.tfcompat import is_tensor, tf
 
 
 class RecomputationMode(int, Choice):
-    """How a stage's forward pass is redone. It never changes results."""
+    """The ways to redo a stage's forward pass. They change time and memory, never results.
+
+    Attributes:
+        Auto: `RecomputeAndBackpropagateInterleaved` under `Sequential`, and otherwise `RecomputeThenBackpropagate`.
+        RecomputeThenBackpropagate: stash each stage's inputs, and redo the whole stage for its backward pass.
+        RecomputeAndBackpropagateInterleaved: also stash what passes through `recomputation_checkpoint`, and redo each
+            piece just before its gradient.
+    """
 
     Auto = 0
     RecomputeThenBackpropagate = 1
@@ -15,7 +22,13 @@ class RecomputationMode(int, Choice):
 
 
 class ReductionMethod(Choice):
-    """How the gradients of one step's micro-batches are combined."""
+    """The ways to combine the gradients of a step's micro-batches.
+
+    Attributes:
+        SUM: their sum.
+        MEAN: their mean.
+        RUNNING_MEAN: their mean, updated after each micro-batch, so that the accumulator never holds the whole sum.
+    """
 
     SUM = 0
     MEAN = 1
@@ -27,14 +40,25 @@ class ReductionMethod(Choice):
 
 
 class OutfeedMode(Choice):
-    """Whether an outfeed keeps every entry or only the newest."""
+    """The entries that an `OutfeedQueue` keeps.
+
+    Attributes:
+        ALL: every entry, until it is dequeued.
+        LAST: only the newest.
+    """
 
     ALL = "all"
     LAST = "get_last"
 
 
 class PipelineStageOptions:
-    """Compiler options for one stage on an IPU, each a dict of strings. The engine only records them."""
+    """Compiler options for one stage on an IPU. The engine only records them.
+
+    Args:
+        convolution_options: Poplar's options for convolutions, as a dict of strings. None sets none.
+        matmul_options: the same for matrix products, such as `{"availableMemoryProportion": "0.2"}`.
+        slice_options: the same for slices.
+    """
 
     def __init__(
         self,
@@ -54,15 +78,19 @@ class PipelineStageOptions:
 
 
 class OptimizerFunctionOutput:
-    """What `optimizer_function` returns.
+    """The optimizer and the loss, as an `optimizer_function` returns them.
 
     Args:
         opt: a `tf.compat.v1.train.Optimizer`.
         loss: the micro-batch's loss. One that is not a scalar is differentiated as its sum.
-        compute_gradients_args, compute_gradients_kwargs: passed to `opt.compute_gradients` after the loss.
-        apply_gradients_args, apply_gradients_kwargs: passed to `opt.apply_gradients` after the gradients.
+        compute_gradients_args: a tuple for `opt.compute_gradients`, after the loss. None is empty, as for the next
+            three.
+        compute_gradients_kwargs: its keywords, such as `var_list`.
+        apply_gradients_args: a tuple for `opt.apply_gradients`, after the gradients.
+        apply_gradients_kwargs: its keywords. `global_step` moves only if it is passed here.
         loss_weight: how much this micro-batch counts, such as its number of tokens. A mean reduction then gives the
-            gradient of sum(weight * loss) / sum(weight), and SUM that of sum(weight * loss).
+            gradient of `sum(weight * loss) / sum(weight)` over all micro-batches and replicas, and SUM that of
+            `sum(weight * loss)`. With None all count alike.
     """
 
     def __init__(
@@ -73,7 +101,7 @@ class OptimizerFunctionOutput:
         compute_gradients_kwargs: Optional[Dict[str, Any]] = None,
         apply_gradients_args: Optional[Tuple[Any, ...]] = None,
         apply_gradients_kwargs: Optional[Dict[str, Any]] = None,
-        loss_weight: Any = None,
+        loss_weight: Union[float, tf.Tensor, None] = None,
     ) -> None:
         self.opt = opt
         self.loss = loss

@@ -15,17 +15,17 @@ from pipestages.tfcompat import tf
 
 
 def pipeline(
-    computational_stages: Sequence[Any],
-    gradient_accumulation_count: Any = None,
+    computational_stages: Sequence[Union[spec.StageFunction, Sequence[spec.StageFunction]]],
+    gradient_accumulation_count: Union[int, tf.Tensor, None] = None,
     *,
-    gradient_accumulation_dtype: Any = None,
+    gradient_accumulation_dtype: spec.DTypeChoice = None,
     repeat_count: int = 1,
     batch_serialization_iterations: int = 1,
     inputs: Any = None,
     infeed_queue: Optional[InfeedQueue] = None,
     outfeed_queue: Optional[OutfeedQueue] = None,
     optimizer_function: Optional[spec.StageFunction] = None,
-    device_mapping: Optional[Sequence[Any]] = None,
+    device_mapping: Optional[Sequence[Union[int, Sequence[int]]]] = None,
     pipeline_schedule: Union[PipelineSchedule, Schedule, str, None] = None,
     recomputation_mode: Union[RecomputationMode, str, None] = None,
     forward_propagation_stages_poplar_options: Optional[Sequence[PipelineStageOptions]] = None,
@@ -40,11 +40,11 @@ def pipeline(
     continuous_weight_updates: bool = False,
     outfeed_loss: bool = False,
     accumulate_outfeed: bool = False,
-    accumulate_outfeed_dtype: Any = None,
+    accumulate_outfeed_dtype: spec.DTypeChoice = None,
     outfeed_mask: Optional[Sequence[bool]] = None,
     reduction_method: Union[ReductionMethod, str] = ReductionMethod.SUM,
     name: Optional[str] = None,
-    pipeline_depth: Any = None,
+    pipeline_depth: Union[int, tf.Tensor, None] = None,
     optimizer_stage: Optional[spec.StageFunction] = None,
     replicas: int = 1,
     recompute: Union[bool, Sequence[bool]] = False,
@@ -56,7 +56,7 @@ def pipeline(
     precision: Any = None,
     backend: Optional[str] = None,
 ) -> tf.Operation:
-    """Turn a list of stages into one op that trains, or without an optimizer infers, `repeat_count` steps.
+    """Build one op that runs a list of stages as a pipeline: it trains, or without an optimizer it infers.
 
     A step leaves what this loop would, whatever the devices, the schedule and the recomputation:
 
@@ -68,14 +68,89 @@ def pipeline(
             accumulate the gradients of optimizer_function(*values).loss
         apply them, once
 
-    Every function is called exactly once, here. For example:
+    Each function is called once, while the graph is built. Only the first two arguments may be positional. Those up to
+    `name` are the keywords of Graphcore's `pipelining_ops.pipeline`. The engine checks the *IPU hints* among them, and
+    reports once that they have no effect.
 
-        infeed, outfeed = ps.InfeedQueue(dataset), ps.OutfeedQueue()
-        op = ps.pipeline(
-            [stage0, stage1], 16, inputs=[learning_rate], infeed_queue=infeed, outfeed_queue=outfeed,
-            optimizer_function=lambda lr, loss: ps.OptimizerFunctionOutput(tf.train.AdamOptimizer(lr), loss))
+    Args:
+        computational_stages: the stage functions. The first gets `inputs`, then the infeed element: a tuple by
+            position, a dict by keyword. Each later one gets what the one before returned. An entry that is a list is a
+            concurrent stage: its functions all get the same arguments, and their results are joined.
+        gradient_accumulation_count: the micro-batches in a step, for each replica: 1 or more, or a scalar tensor. It is
+            required, for inference too.
+        gradient_accumulation_dtype: the accumulators' dtype, or a function from a variable to one. `apply_gradients`
+            gets the totals in it. None is each variable's own.
+        repeat_count: the steps that one `Session.run` makes.
+        batch_serialization_iterations: a factor on the count of micro-batches. Above 1, the defaults become one device
+            and `Sequential`.
+        inputs: a value, or a list of them, for the first stage. They are evaluated once per run. None is none.
+        infeed_queue: the `InfeedQueue` that gives an element for each micro-batch. With None the first stage gets only
+            `inputs`.
+        outfeed_queue: the `OutfeedQueue` that receives the last stage's outputs. With None nothing is outfed.
+        optimizer_function: a function from the last stage's outputs to an `OptimizerFunctionOutput`. If the update uses
+            a forward value, it gets the last micro-batch's. With None the pipeline infers.
+        device_mapping: the logical device of each stage, in any order and with repeats; a list of them for a concurrent
+            stage. None gives each stage its own.
+        pipeline_schedule: a `PipelineSchedule`, its name in any letter case, or a `Schedule` of your own. None is
+            `Grouped`.
+        recomputation_mode: a `RecomputationMode` or its name, for the stages that `recompute`. None is `Auto`.
+        forward_propagation_stages_poplar_options: IPU hint: a `PipelineStageOptions` for each stage's forward pass.
+            None leaves the compiler's defaults, as for the next two.
+        backward_propagation_stages_poplar_options: IPU hint: the same for each stage's backward pass.
+        weight_update_poplar_options: IPU hint: one `PipelineStageOptions` for the update.
+        offload_weight_update_variables: IPU hint: keep the optimizer's state in remote memory. None leaves the choice
+            to the SDK, as for the other offloading and sharding hints.
+        replicated_optimizer_state_sharding: divide the optimizer's state among the replicas. The engine does so for
+            replicas that have devices of their own.
+        offload_activations: IPU hint: keep the stash in remote memory.
+        offload_gradient_accumulation_buffers: IPU hint: keep the accumulators in remote memory.
+        replicated_weight_sharding: IPU hint: divide the weights among the replicas.
+        offload_weights: IPU hint: keep the weights in remote memory.
+        continuous_weight_updates: True is refused, as it is on an IPU.
+        outfeed_loss: outfeed the loss alone, in place of the last stage's outputs.
+        accumulate_outfeed: outfeed one sum for each step, in place of an entry for each micro-batch.
+        accumulate_outfeed_dtype: the dtype of those sums, or a function from a tensor to one. None is each tensor's
+            own.
+        outfeed_mask: a flag for each output of the last stage, in training; those that are True are not outfed. None
+            outfeeds all.
+        reduction_method: a `ReductionMethod` or its name: how the micro-batches' gradients are combined.
+        name: the name scope of the pipeline's ops. None is "pipeline".
+        pipeline_depth: the older name of `gradient_accumulation_count`.
+        optimizer_stage: the form of `optimizer_function` from before SDK 1.2. It calls the optimizer itself, and
+            returns tensors to outfeed, then ops. It runs after every micro-batch and nothing is accumulated, so stages
+            cannot overlap.
+        replicas: the number of data-parallel replicas. Each takes its own elements of the infeed.
+        recompute: whether to redo forward passes instead of stashing their values: one flag, or one for each stage.
+        devices: TensorFlow device names. Where there are too few, neighbouring logical devices share one, and replicas
+            take turns. None takes the cluster's, or all GPUs, or else the CPU, where each logical device is a thread.
+        jit: True compiles with XLA whatever cannot hide an error by it, and False nothing. None leaves it to `kernels`.
+        kernels: a `Kernels`, or its text. If this and `jit` are None, the engine chooses, by timing where that pays.
+        expected_steps: the length of the whole run, from which the engine judges whether timing kernels pays. None
+            counts on 1,000 steps.
+        merge_weight_gradients: how many micro-batches share one matrix product for a weight's gradient. It must divide
+            the count.
+        precision: a `PrecisionPolicy`. None computes in the types that the stages use.
+        backend: "engine" or "graphcore". None takes `$PIPESTAGES_BACKEND`, or else the one that is installed.
 
-    The keywords up to `name` are those of Graphcore's `pipelining_ops.pipeline`; docs/pipeline.md describes them all.
+    Returns:
+        The op that makes `repeat_count` steps.
+
+    Example:
+        >>> import pipestages as ps
+        >>> import tensorflow.compat.v1 as tf
+        >>> weight = tf.get_variable("weight", initializer=3.0, use_resource=True)
+        >>> def optimizer_function(loss):
+        ...     return ps.OptimizerFunctionOutput(tf.train.GradientDescentOptimizer(0.25), loss)
+        >>> infeed, outfeed = ps.InfeedQueue(tf.data.Dataset.from_tensors(1.0).repeat()), ps.OutfeedQueue()
+        >>> op = ps.pipeline(
+        ...     [lambda x: x * weight, tf.square], 2, repeat_count=2, infeed_queue=infeed, outfeed_queue=outfeed,
+        ...     optimizer_function=optimizer_function, reduction_method="mean")
+        >>> (losses,) = outfeed.dequeue()
+        >>> with ps.Session() as session:
+        ...     _ = session.run([weight.initializer, infeed.initializer])
+        ...     session.run(op)
+        ...     session.run(losses).tolist()
+        [9.0, 9.0, 2.25, 2.25]
     """
     backend = choose_backend(backend)
     count = spec.checked_count(gradient_accumulation_count, pipeline_depth)
@@ -159,7 +234,7 @@ def _merging(
     return replace(training, merged=size)
 
 
-def _schedule(schedule: Any, batch_serialization_iterations: int) -> Union[PipelineSchedule, Schedule]:
+def _schedule(schedule: object, batch_serialization_iterations: int) -> Union[PipelineSchedule, Schedule]:
     if schedule is None:
         return PipelineSchedule.Sequential if batch_serialization_iterations > 1 else PipelineSchedule.Grouped
     return schedule if isinstance(schedule, Schedule) else PipelineSchedule.parse(schedule)

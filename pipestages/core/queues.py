@@ -1,6 +1,6 @@
-"""How data enters a pipeline and how results leave it."""
+"""The infeed and outfeed queues, through which data enters a pipeline and results leave it."""
 
-from typing import Any, Optional
+from typing import Any, Optional, Union
 
 from pipestages.base.values import whole_number
 from pipestages.core.backends import ENGINE, choose_backend, load_backend
@@ -10,20 +10,33 @@ from pipestages.tfcompat import tf
 
 
 class InfeedQueue:
-    """Gives a pipeline one element of `dataset` for each micro-batch. Pipelines that share it share its position.
+    """A pipeline's input: one element of a dataset for each micro-batch. Pipelines that share it share its position.
 
     Args:
         dataset: a `tf.data.Dataset`. A tuple element is spread over the first stage's arguments, a dict by keyword.
-        device_ordinal, optimise_latency: for IPUs.
-        prefetch_depth: how many elements to have ready, 3 by default.
-        read_on_workers: whether a cluster's replicas read their own share. By default they do where that is known to
+        device_ordinal: on IPUs, the number of the TensorFlow device that it feeds.
+        prefetch_depth: how many elements to have ready, at most 255. None is 3.
+        read_on_workers: whether a cluster's replicas read their own share. With None they do where that is known to
             give the same elements; True says that every host has the dataset's files.
-        backend: "engine" or "graphcore"; by default the one that is installed.
+        optimise_latency: on IPUs, favour the latency of small transfers.
+        backend: "engine" or "graphcore". None chooses as `pipeline()` does.
+
+    Example:
+        >>> import pipestages as ps
+        >>> import tensorflow.compat.v1 as tf
+        >>> dataset = tf.data.Dataset.from_tensor_slices({"x": [1, 2], "y": [10, 20]})
+        >>> infeed, outfeed = ps.InfeedQueue(dataset), ps.OutfeedQueue()
+        >>> op = ps.pipeline([lambda y, x: y - x], 2, infeed_queue=infeed, outfeed_queue=outfeed)
+        >>> with ps.Session() as session:
+        ...     session.run(infeed.initializer)
+        ...     session.run(op)
+        ...     session.run(outfeed.dequeue())[0].tolist()
+        [9, 18]
     """
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: tf.data.Dataset,
         *,
         device_ordinal: int = 0,
         prefetch_depth: Optional[int] = None,
@@ -47,27 +60,40 @@ class InfeedQueue:
 
     @property
     def initializer(self) -> tf.Operation:
-        """Starts the dataset from the top."""
+        """The op that starts the dataset from its first element. Run it before the pipeline."""
         return self.native.initializer
 
     @property
     def deleter(self) -> tf.Operation:
-        """Frees the iterator, until the initializer runs again."""
+        """The op that frees the dataset's iterator, until the initializer runs again."""
         return self.native.deleter
 
 
 class OutfeedQueue:
-    """Collects results on the host until they are dequeued.
+    """A pipeline's output: it collects results on the host until they are dequeued.
 
     Args:
-        outfeed_mode: `OutfeedMode.ALL` (the default) keeps every entry, `LAST` only the newest.
-        device_ordinal, buffer_depth, optimise_latency: for IPUs.
-        backend: "engine" or "graphcore"; by default the one that is installed.
+        outfeed_mode: an `OutfeedMode` or its name. None is `ALL`.
+        device_ordinal: on IPUs, the number of the TensorFlow device that writes to it.
+        buffer_depth: on IPUs, how many entries the device may buffer. None is the SDK's default.
+        optimise_latency: on IPUs, favour the latency of small transfers.
+        backend: "engine" or "graphcore". None chooses as `pipeline()` does.
+
+    Example:
+        >>> import pipestages as ps
+        >>> import tensorflow.compat.v1 as tf
+        >>> infeed, newest = ps.InfeedQueue(tf.data.Dataset.range(4)), ps.OutfeedQueue(ps.OutfeedMode.LAST)
+        >>> op = ps.pipeline([tf.square], 4, infeed_queue=infeed, outfeed_queue=newest)
+        >>> with ps.Session() as session:
+        ...     session.run(infeed.initializer)
+        ...     session.run(op)
+        ...     print(*session.run(newest.dequeue()))
+        9
     """
 
     def __init__(
         self,
-        outfeed_mode: Any = None,
+        outfeed_mode: Union[OutfeedMode, str, None] = None,
         *,
         device_ordinal: int = 0,
         buffer_depth: Optional[int] = None,
@@ -84,14 +110,20 @@ class OutfeedQueue:
         )
 
     def enqueue(self, tensors: Any) -> tf.Operation:
-        """Add any nest of tensors: once per micro-batch from a stage, once per step from `apply_gradients`."""
+        """Add an entry: once per micro-batch if a stage calls this, and once per step if `apply_gradients` does.
+
+        Args:
+            tensors: any nest of tensors.
+        """
         return self.native.enqueue(tensors)
 
     def dequeue(self, wait_for_completion: bool = False) -> Any:
-        """Tensors, nested as they were enqueued, that empty the queue when they are run.
+        """The queue's entries, as tensors that empty it when they are run. They are nested as they were enqueued.
 
         Each is `[entries, replicas, ...]`, without the first axis in mode LAST and without the second for one replica.
-        `wait_for_completion` first lets a run that another thread has started come to its end.
+
+        Args:
+            wait_for_completion: first let a run that another thread has started come to its end.
         """
         return self.native.dequeue(wait_for_completion)
 
@@ -102,5 +134,5 @@ class OutfeedQueue:
 
     @property
     def deleter(self) -> tf.Operation:
-        """Discards the entries."""
+        """The op that discards the entries."""
         return self.native.deleter

@@ -11,6 +11,7 @@ from pipestages.schedule import PipelineSchedule, Schedule
 from pipestages.tfcompat import tf
 
 StageFunction = Callable[..., Any]
+DTypeChoice = Union[tf.DType, type, str, Callable[[Any], tf.DType], None]
 # From the ops that the stages made and the last stage's outputs, to {new op: the op it stands for} and the new outputs.
 ForwardRewrite = Callable[[List[tf.Operation], Any], Tuple[Mapping[tf.Operation, tf.Operation], Any]]
 ALL_DEVICES = -1  # the vendor's mapping entry for a stage that places its own ops
@@ -29,7 +30,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class TrainingSpec:
-    """How weights are updated: by `optimizer_function` once per step, or by `optimizer_stage` once per micro-batch.
+    """The weight update: by `optimizer_function` once per step, or by `optimizer_stage` once per micro-batch.
 
     `merged` is `merge_weight_gradients`.
     """
@@ -37,19 +38,19 @@ class TrainingSpec:
     optimizer_function: Optional[StageFunction]
     optimizer_stage: Optional[StageFunction]
     reduction_method: ReductionMethod
-    accumulation_dtype: Any
+    accumulation_dtype: DTypeChoice
     merged: int = 1
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """What the outfeed queue receives."""
+    """The outfeed queue, and the options that choose its entries."""
 
     queue: Any
     loss_only: bool
     mask: Tuple[bool, ...]
     accumulate: bool
-    accumulation_dtype: Any
+    accumulation_dtype: DTypeChoice
 
 
 @dataclass(frozen=True)
@@ -127,8 +128,8 @@ def checked_stages(functions: Any, device_mapping: Any, one_device: bool) -> Tup
     if not functions:
         raise ValueError("computational_stages is empty; a pipeline needs at least one stage.")
     if device_mapping is None:
-        homes = [0 if one_device else index for index in range(len(functions))]
-        device_mapping = [[home] * len(f) if isinstance(f, list) else home for f, home in zip(functions, homes)]
+        defaults = [0 if one_device else index for index in range(len(functions))]
+        device_mapping = [[d] * len(f) if isinstance(f, list) else d for f, d in zip(functions, defaults)]
     if not isinstance(device_mapping, (list, tuple, range)):
         raise TypeError(f"The device_mapping argument needs to be a list or a tuple, not {device_mapping!r}.")
     if len(device_mapping) != len(functions):
@@ -174,7 +175,7 @@ def per_stage_flags(name: str, value: Any, stages: int) -> Tuple[bool, ...]:
     return tuple(map(bool, flags))
 
 
-def chosen_dtype(choice: Any, value: Any) -> tf.DType:
+def chosen_dtype(choice: DTypeChoice, value: Union[tf.Tensor, tf.Variable]) -> tf.DType:
     """The dtype that an accumulation option picks for `value`: its own for None, else a dtype or a function of it."""
     if choice is None:
         return value.dtype.base_dtype

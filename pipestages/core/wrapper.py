@@ -8,7 +8,7 @@ GradientPairs = List[Tuple[Optional[tf.Tensor], tf.Variable]]
 
 
 class OptimizerWrapper(tf.train.Optimizer):
-    """Hands everything to the optimizer inside, so that slots keep their names."""
+    """An optimizer that passes every call on to `opt`, so that slots keep their names."""
 
     def __init__(self, opt: tf.train.Optimizer, name: Optional[str] = None) -> None:
         if not isinstance(opt, tf.train.Optimizer):

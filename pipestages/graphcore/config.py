@@ -11,7 +11,7 @@ from pipestages.graphcore import sdk
 
 @dataclass(frozen=True)
 class Summary:
-    """What pipelines depend on. None stands for what the options do not show.
+    """The IPU counts and switches of a configuration. None stands for what the options do not show.
 
     Attributes:
         counts: the IPUs of each TensorFlow device. An entry is None if they are chosen by id.

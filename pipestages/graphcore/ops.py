@@ -1,4 +1,4 @@
-"""What stages and optimizers call: the cross-replica ops and the recomputation checkpoint."""
+"""The cross-replica ops and the recomputation checkpoint, on the vendor's build."""
 
 import contextlib
 import threading

@@ -1,4 +1,4 @@
-"""Where the installed SDK keeps things, and what it takes. Found by inspection: its version number is never read."""
+"""Looks up the installed SDK's functions and their keywords, by inspection: its version number is never read."""
 
 import importlib
 import inspect
@@ -9,7 +9,7 @@ from pipestages.errors import UserError
 
 _PIPELINING = ("ops.pipelining_ops",)
 # Each name's modules, the newest release's first.
-_HOMES = {
+_MODULES = {
     "pipeline": _PIPELINING,
     "PipelineSchedule": _PIPELINING,
     "PipelineStageOptions": _PIPELINING,
@@ -48,12 +48,12 @@ _FIRST_RELEASE = {
 
 def find(name: str) -> Any:
     """The vendor's object of that name, or None if this release has none."""
-    for home in _HOMES.get(name, _ELSEWHERE):
+    for path in _MODULES.get(name, _ELSEWHERE):
         try:
-            module = importlib.import_module(f"{VENDOR_PACKAGE}.{home}")
+            module = importlib.import_module(f"{VENDOR_PACKAGE}.{path}")
         except ModuleNotFoundError as error:
             _, is_vendors, missing = (error.name or "").partition("python.ipu")
-            if not (is_vendors and f".{home}.".startswith(missing + ".")):  # the SDK lacks something that it needs
+            if not (is_vendors and f".{path}.".startswith(missing + ".")):  # the SDK lacks something that it needs
                 raise
         else:
             if hasattr(module, name):
@@ -98,12 +98,12 @@ def refusal(option: str, release: str, way_out: str = "Leave it out") -> UserErr
 
 
 def has_concurrent_stages() -> bool:
-    """They came in 2.2, with the mapping entry for all devices and with this option."""
+    """Whether the SDK has concurrent stages. They came in 2.2, with the mapping entry for all devices."""
     return takes("pipeline", "outfeed_mask")
 
 
 def has_tensor_counts() -> bool:
-    """They came in 2.3, whose only mark on a signature is this option."""
+    """Whether the count may be a tensor. That came in 2.3, whose only mark on a signature is this option."""
     return takes("PipelineStageOptions", "slice_options")
 
 

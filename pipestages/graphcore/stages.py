@@ -1,4 +1,4 @@
-"""Stages as the vendor gets them: watched for what it would accept in silence and then compute otherwise."""
+"""Wraps stages for the vendor, to refuse what it would accept in silence and then compute otherwise."""
 
 import contextlib
 from typing import Any, Iterator, List

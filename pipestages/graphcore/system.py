@@ -25,7 +25,7 @@ _USED_ELSEWHERE = """
 
 
 class Need(NamedTuple):
-    """What one pipeline needs of the TensorFlow device with this ordinal."""
+    """The IPUs and the recomputation that one pipeline needs of the TensorFlow device with this ordinal."""
 
     ordinal: int
     ipus: int
@@ -34,7 +34,8 @@ class Need(NamedTuple):
 
 @dataclass
 class _State:
-    """
+    """The process's IPU configuration, and where it came from.
+
     Attributes:
         settings: the IPU keys of the run's config.
         given: the configuration that the program passed to `configure`.
@@ -54,14 +55,16 @@ def _state_of(package: Any) -> _State:
 
 
 def _state() -> _State:
-    """It belongs to the loaded SDK: a process that swaps that for another has configured nothing yet."""
+    """The state of the loaded SDK. A process that swaps the SDK for another has configured nothing yet."""
     return _state_of(importlib.import_module(VENDOR_PACKAGE))
 
 
 def configure(options: Any) -> None:
-    """Apply the program's own `IPUConfig`, or older options. Pipelines are then checked against it.
+    """Configure the IPUs with the program's own options. Pipelines then keep them, and are checked against them.
 
-    With None, pipelines configure the IPUs for themselves again.
+    Args:
+        options: an `IPUConfig`, or before SDK 2.1 the result of `create_ipu_config`. With None, pipelines configure the
+            IPUs for themselves again.
     """
     summary = None if options is None else config.summarise(options)
     if options is not None:

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from pipestages.optim.adamw import AdamW
     from pipestages.optim.clipping import ClipByGlobalNorm
     from pipestages.optim.decay import WeightDecay
-    from pipestages.optim.guards import loss_scale_state
     from pipestages.optim.lamb import LAMB
     from pipestages.optim.lars import LARS
     from pipestages.optim.loss_scaling import LossScaleOptimizer
+    from pipestages.optim.scalers import loss_scale_state
 
 __all__ = ["NON_FINITE", "DynamicScale", "ScaleByStep", "rates"]
 __all__ += export_lazily(
@@ -25,7 +25,7 @@ __all__ += export_lazily(
         "pipestages.optim.adamw": "AdamW",
         "pipestages.optim.clipping": "ClipByGlobalNorm",
         "pipestages.optim.decay": "WeightDecay",
-        "pipestages.optim.guards": "loss_scale_state",
+        "pipestages.optim.scalers": "loss_scale_state",
         "pipestages.optim.lamb": "LAMB",
         "pipestages.optim.lars": "LARS",
         "pipestages.optim.loss_scaling": "LossScaleOptimizer",

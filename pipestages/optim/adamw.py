@@ -1,6 +1,6 @@
 """Adam with decoupled weight decay (Loshchilov and Hutter 2019, arXiv:1711.05101)."""
 
-from typing import Any, Sequence
+from typing import Sequence, Union
 
 from pipestages.base.values import whole_number
 from pipestages.optim.gradients import times, wide
@@ -9,20 +9,40 @@ from pipestages.tfcompat import tf
 
 
 class AdamW(MomentOptimizer):
-    """w -= learning_rate * (m' / (sqrt(v') + epsilon) + weight_decay * w), where m' and v' are the debiased moments.
+    """Adam with decoupled weight decay.
+
+    The update is `w -= learning_rate * (m' / (sqrt(v') + epsilon) + weight_decay * w)`, where m' and v' are the
+    debiased moments.
 
     Args:
+        learning_rate: a number or a scalar tensor.
+        beta1: the decay of m, the running mean of the gradients.
+        beta2: the decay of v, the running mean of their squares.
+        epsilon: keeps the denominator above 0.
+        weight_decay: the share of each weight that an update removes, before the learning rate is applied.
         no_decay: variables whose names contain one of these are not decayed.
         debias: False uses the moments as they are.
         first_step: the t of the first update's corrections. Graphcore's BERT starts at 2.
-        debias_decay: put the correction sqrt(1 - beta2^t) / (1 - beta1^t) on the rate, not on the moments, as
+        debias_decay: put the correction `sqrt(1 - beta2^t) / (1 - beta1^t)` on the rate, not on the moments, as
             Graphcore's BERT does. It then scales the decay too, and epsilon meets the uncorrected sqrt(v).
         fused: update both moments and the weight in one kernel. Only float32 resource variables have one.
+
+    Example:
+        >>> from pipestages import optim
+        >>> import tensorflow.compat.v1 as tf
+        >>> weight = tf.get_variable("weight", initializer=[3.0, 4.0], use_resource=True)
+        >>> optimizer = optim.AdamW(0.1, weight_decay=0.5)
+        >>> update = optimizer.minimize(tf.nn.l2_loss(weight))
+        >>> with tf.Session() as session:
+        ...     session.run(tf.global_variables_initializer())
+        ...     session.run(update)
+        ...     [round(value, 2) for value in session.run(weight).tolist()]
+        [2.75, 3.7]
     """
 
     def __init__(
         self,
-        learning_rate: Any,
+        learning_rate: Union[float, tf.Tensor],
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,

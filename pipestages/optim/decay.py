@@ -9,11 +9,14 @@ from pipestages.tfcompat import tf
 
 
 class WeightDecay(OptimizerWrapper):
-    """Adds `rate * w` to each gradient, once per step, except for variables whose names contain one of `exclude`.
+    """An optimizer wrapper that adds `rate * w` to each gradient, once per step: an L2 penalty outside the loss.
 
     Args:
-        lr_scale: how much of a loss scale the gradients still carry, to cancel through the learning rate. The decay
-            is multiplied by it too.
+        optimizer: the optimizer that applies the gradients.
+        rate: the factor on each weight.
+        exclude: variables whose names contain one of these are not decayed.
+        lr_scale: how much of a loss scale the gradients still carry, to cancel through the learning rate. The decay is
+            multiplied by it too. None is 1.
     """
 
     takes_wide_gradients = True

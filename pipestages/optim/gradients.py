@@ -1,6 +1,6 @@
-"""What optimizers and wrappers all do with (gradient, variable) pairs."""
+"""Helpers for the (gradient, variable) pairs that optimizers and their wrappers pass around."""
 
-from typing import Any, Callable, Iterable, List, Sequence
+from typing import Any, Callable, Iterable, List, Sequence, Union
 
 from pipestages.core.wrapper import GradientPairs
 from pipestages.tfcompat import tf
@@ -20,7 +20,7 @@ def wide(value: Any) -> tf.Tensor:
     return tf.cast(tf.convert_to_tensor(value), wide_dtype(value))
 
 
-def times(tensor: tf.Tensor, factor: Any) -> tf.Tensor:
+def times(tensor: tf.Tensor, factor: Union[float, tf.Tensor]) -> tf.Tensor:
     if isinstance(factor, float):
         return tensor if factor == 1 else tensor * factor
     return tensor * tf.cast(factor, tensor.dtype)
@@ -46,7 +46,7 @@ def suited_to(optimizer: tf.train.Optimizer, pairs: GradientPairs) -> GradientPa
     return map_gradients(lambda gradient, variable: tf.cast(gradient, variable.dtype.base_dtype), pairs)
 
 
-def optimizers_in(optimizer: tf.train.Optimizer) -> List[Any]:
+def optimizers_in(optimizer: tf.train.Optimizer) -> List[tf.train.Optimizer]:
     """`optimizer` and those that it wraps, from the outside in, whatever other people's wrappers call them."""
     found = [optimizer]
     for link in found:

@@ -1,6 +1,6 @@
 """Layer-wise adaptive moments (You et al. 2020, arXiv:1904.00962)."""
 
-from typing import Any, Mapping, Optional, Sequence
+from typing import Any, Mapping, Optional, Sequence, Union
 
 from pipestages.base.values import whole_number
 from pipestages.errors import UserError
@@ -11,19 +11,39 @@ from pipestages.tfcompat import tf
 
 
 class LAMB(MomentOptimizer):
-    """w -= learning_rate * r * u, where u = m' / (sqrt(v') + epsilon) + weight_decay * w and r = |w| / |u|.
+    """Adam with a trust ratio for each variable, for large batches.
+
+    The update is `w -= learning_rate * r * u`, where `u = m' / (sqrt(v') + epsilon) + weight_decay * w` and `r = |w| /
+    |u|`.
 
     Args:
+        learning_rate: a number or a scalar tensor.
+        beta1: the decay of m, the running mean of the gradients.
+        beta2: the decay of v, the running mean of their squares.
+        epsilon: keeps the denominator above 0.
+        weight_decay: the factor on w in u.
         no_decay: variables whose names contain one of these are not decayed.
         no_adaptation: variables whose names contain one of these have r = 1.
         debias: False uses the moments as they are, in place of the debiased m' and v'.
-        blocks: from a part of a name to a count. Such a variable is that many weights side by side on its last axis,
-            as a fused query, key and value kernel is, and each gets its own r.
+        blocks: from a part of a name to a count. Such a variable is that many weights side by side on its last axis, as
+            a fused query, key and value kernel is, and each gets its own r. None divides no variable.
+
+    Example:
+        >>> from pipestages import optim
+        >>> import tensorflow.compat.v1 as tf
+        >>> weight = tf.get_variable("weight", initializer=[3.0, 4.0], use_resource=True)
+        >>> optimizer = optim.LAMB(0.1)
+        >>> update = optimizer.minimize(tf.nn.l2_loss(weight))
+        >>> with tf.Session() as session:
+        ...     session.run(tf.global_variables_initializer())
+        ...     session.run(update)
+        ...     [round(value, 2) for value in session.run(weight).tolist()]
+        [2.65, 3.65]
     """
 
     def __init__(
         self,
-        learning_rate: Any,
+        learning_rate: Union[float, tf.Tensor],
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-6,

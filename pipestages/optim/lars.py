@@ -1,6 +1,6 @@
 """Layer-wise adaptive rate scaling (You, Gitman and Ginsburg 2017, arXiv:1708.03888)."""
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Sequence, Union
 
 from pipestages.optim import settings
 from pipestages.optim.gradients import map_gradients, name_matches, norm, times, trust_ratio, wide
@@ -8,17 +8,37 @@ from pipestages.tfcompat import tf
 
 
 class LARS(tf.train.MomentumOptimizer):
-    """a = momentum * a + learning_rate * r * (g + weight_decay * w), and then w -= a.
+    """Momentum with a trust ratio for each variable, for large batches.
 
-    r = eta * |w| / (|g| + weight_decay * |w| + epsilon). Variables whose names contain one of `exclude` have r = 1
-    and no decay.
+    The update is `a = momentum * a + learning_rate * r * (g + weight_decay * w)` and then `w -= a`, where `r = eta *
+    |w| / (|g| + weight_decay * |w| + epsilon)`.
+
+    Args:
+        learning_rate: a number or a scalar tensor.
+        momentum: the decay of the velocity a.
+        weight_decay: the factor on w that is added to the gradient g.
+        eta: the trust coefficient.
+        epsilon: is added to the denominator of r.
+        exclude: variables whose names contain one of these have r = 1 and no decay.
+
+    Example:
+        >>> from pipestages import optim
+        >>> import tensorflow.compat.v1 as tf
+        >>> weight = tf.get_variable("weight", initializer=[3.0, 4.0], use_resource=True)
+        >>> optimizer = optim.LARS(1.0, eta=0.1)
+        >>> update = optimizer.minimize(tf.nn.l2_loss(weight))
+        >>> with tf.Session() as session:
+        ...     session.run(tf.global_variables_initializer())
+        ...     session.run(update)
+        ...     [round(value, 2) for value in session.run(weight).tolist()]
+        [2.7, 3.6]
     """
 
     takes_wide_gradients = True
 
     def __init__(
         self,
-        learning_rate: Any,
+        learning_rate: Union[float, tf.Tensor],
         momentum: float = 0.9,
         weight_decay: float = 0.0,
         eta: float = 0.001,

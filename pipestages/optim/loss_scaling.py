@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any, Iterable, Sequence, Union
+from typing import Any, Iterable, List, Sequence, Union
 
 from pipestages.core.collectives import CrossReplicaOptimizer
 from pipestages.core.wrapper import GradientPairs, OptimizerWrapper
@@ -20,9 +20,9 @@ from pipestages.optim.gradients import (
     wide,
     widened,
 )
-from pipestages.optim.guards import guard_for
 from pipestages.optim.lars import LARS
 from pipestages.optim.moments import MomentOptimizer
+from pipestages.optim.scalers import scaler_for
 from pipestages.optim.scales import LossScale
 from pipestages.tfcompat import tf
 
@@ -42,17 +42,30 @@ _NOT_LINEAR = (
 
 
 class LossScaleOptimizer(OptimizerWrapper):
-    """Differentiates the scaled loss, and checks and unscales the gradients once they are accumulated.
+    """An optimizer wrapper that scales the loss, and checks and unscales the gradients once they are accumulated.
 
     Under a `DynamicScale` a step with a non-finite loss or gradient is skipped and counted. Under any other scale it
     raises `InvalidArgumentError` before a variable changes. All replicas must judge the same gradients, so a
     `CrossReplicaOptimizer` belongs outside this wrapper. One that is directly inside it acts as if it were outside.
 
     Args:
+        optimizer: the optimizer that applies the unscaled gradients.
         scale: a number, a `ScaleByStep` or a `DynamicScale`.
         gradient_scale: a further factor on every gradient, such as 1/N to make a mean of a pipeline's sum.
         unscaled: parts of the names of variables whose custom gradient does not carry the loss scale.
         lr_scale: what the optimizer's rate has been divided by; that much of the scale is left on the gradients.
+
+    Example:
+        >>> from pipestages import optim
+        >>> import tensorflow.compat.v1 as tf
+        >>> weight = tf.get_variable("weight", initializer=[3.0, 4.0], use_resource=True)
+        >>> optimizer = optim.LossScaleOptimizer(tf.train.GradientDescentOptimizer(0.5), optim.DynamicScale())
+        >>> update = optimizer.minimize(tf.nn.l2_loss(weight))
+        >>> with tf.Session() as session:
+        ...     session.run(tf.global_variables_initializer())
+        ...     session.run(update)
+        ...     [round(value, 2) for value in session.run(weight).tolist()]
+        [1.5, 2.0]
     """
 
     def __init__(
@@ -72,8 +85,12 @@ class LossScaleOptimizer(OptimizerWrapper):
         self.use_scale(scale)
 
     def use_scale(self, scale: Union[float, LossScale]) -> None:
-        """Replace the scale, before any gradient is computed."""
-        self._guard = guard_for(scale)
+        """Replace the scale, before any gradient is computed.
+
+        Args:
+            scale: a number, a `ScaleByStep` or a `DynamicScale`.
+        """
+        self._scaler = scaler_for(scale)
         self.scale = scale
 
     @property
@@ -90,18 +107,18 @@ class LossScaleOptimizer(OptimizerWrapper):
         # The update sees only the last micro-batch's loss, and an infinite loss can have finite gradients. A NaN
         # scale carries the news through the accumulators and the replicas' mean.
         loss = wide(loss)
-        scale = tf.where(tf.reduce_all(tf.math.is_finite(loss)), self._guard.value(), math.nan)
+        scale = tf.where(tf.reduce_all(tf.math.is_finite(loss)), self._scaler.value(), math.nan)
         return super().compute_gradients(times(loss, tf.stop_gradient(scale)), *args, **kwargs)
 
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> tf.Operation:
         if self.averages_first:
             inner: Any = self.opt
-            judge = copy.copy(self)
-            judge.opt = inner.opt
-            return CrossReplicaOptimizer(judge).apply_gradients(grads_and_vars, *args, **kwargs)
+            unscaler = copy.copy(self)
+            unscaler.opt = inner.opt
+            return CrossReplicaOptimizer(unscaler).apply_gradients(grads_and_vars, *args, **kwargs)
         pairs = widened(grads_and_vars)
         squares = squared_norms(pairs)
-        factor = self._gradient_scale * self._lr_scale / self._guard.value()
+        factor = self._gradient_scale * self._lr_scale / self._scaler.value()
 
         def unscale(gradient: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
             return times(gradient, self._gradient_scale if name_matches(variable, self._unscaled) else factor)
@@ -111,10 +128,10 @@ class LossScaleOptimizer(OptimizerWrapper):
                 return self.opt.apply_measured(pairs, tf.add_n(gradients_of(squares)), factor, *args, **kwargs)
             return self.opt.apply_gradients(suited_to(self.opt, map_gradients(unscale, pairs)), *args, **kwargs)
 
-        return self._guard.run(update, squares)
+        return self._scaler.run(update, squares)
 
-    def variables(self) -> Any:
-        return list(super().variables()) + [v for v in vars(self._guard).values() if isinstance(v, tf.Variable)]
+    def variables(self) -> List[tf.Variable]:
+        return list(super().variables()) + [v for v in vars(self._scaler).values() if isinstance(v, tf.Variable)]
 
 
 def _require_linear(optimizer: tf.train.Optimizer, lr_scale: float) -> None:

@@ -1,7 +1,7 @@
-"""What AdamW and LAMB share: two moments for each variable, and a count of updates."""
+"""The base class of AdamW and LAMB: two moments for each variable, and a count of updates."""
 
 import math
-from typing import Any, Iterable, List, Sequence, Tuple
+from typing import Any, Iterable, List, Sequence, Tuple, Union
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class MomentOptimizer(tf.train.Optimizer):
     def __init__(
         self,
         prefix: str,
-        learning_rate: Any,
+        learning_rate: Union[float, tf.Tensor],
         betas: Tuple[float, float],
         epsilon: float,
         weight_decay: float,

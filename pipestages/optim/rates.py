@@ -19,42 +19,95 @@ _BERT_FLOOR = 1e-7
 
 
 def constant(rate: float) -> Schedule:
+    """A learning-rate schedule that never changes.
+
+    Args:
+        rate: the rate of every step.
+    """
     return lambda step: rate
 
 
 def by_step(rates: Mapping[Any, float]) -> Schedule:
-    """Each rate holds from its step until the next one's."""
+    """A learning-rate schedule from a table.
+
+    Args:
+        rates: from a step to the rate that holds from then on. It must have step 0.
+    """
     steps, values = settings.step_table("lr_schedule_by_step", rates, settings.non_negative)
     return lambda step: values[bisect.bisect_right(steps, step) - 1]
 
 
 def stepped(peak: float, boundaries: Sequence[float], factor: float = 0.1) -> Schedule:
-    """Multiplied by `factor` at each of the steps in `boundaries`."""
+    """A learning-rate schedule that drops at given steps.
+
+    Args:
+        peak: the rate before the first drop.
+        boundaries: the steps of the drops.
+        factor: what each drop multiplies the rate by.
+    """
     return lambda step: peak * factor ** sum(step >= boundary for boundary in boundaries)
 
 
 def exponential(peak: float, factor: float, interval: float, start: float = 0) -> Schedule:
-    """Multiplied by `factor` each time that `interval` more steps have passed since `start`."""
+    """A learning-rate schedule that drops at even intervals.
+
+    Args:
+        peak: the rate before the first drop.
+        factor: what each drop multiplies the rate by.
+        interval: the steps between drops.
+        start: the step at which the first interval begins.
+    """
     return lambda step: peak * factor ** math.floor(max(step - start, 0) / interval)
 
 
 def polynomial(peak: float, end: float, power: float = 1.0, final: float = 0.0, start: float = 0) -> Schedule:
-    """Falls from `peak` at step `start` to `final` at step `end`."""
+    """A learning-rate schedule that falls along a polynomial, and then stays at `final`.
+
+    Args:
+        peak: the rate up to step `start`.
+        end: the step at which it reaches `final`.
+        power: the exponent; 1 is a straight line.
+        final: the last rate.
+        start: the step at which the fall begins.
+    """
     return lambda step: (peak - final) * (1 - _progress(step, start, end)) ** power + final
 
 
 def cosine(peak: float, end: float, start: float = 0) -> Schedule:
-    """Half a cosine wave, from `peak` at step `start` to 0 at step `end`."""
+    """A learning-rate schedule that falls to 0 along half a cosine wave.
+
+    Args:
+        peak: the rate up to step `start`.
+        end: the step at which it reaches 0.
+        start: the step at which the fall begins.
+    """
     return lambda step: peak / 2 * (1 + math.cos(math.pi * _progress(step, start, end)))
 
 
 def warm_up(schedule: Schedule, steps: float, power: float = 1.0) -> Schedule:
-    """`schedule` times a ramp that rises from 0 to 1 over the first `steps`."""
+    """A learning-rate schedule that multiplies another by a ramp from 0 to 1.
+
+    Args:
+        schedule: the other schedule, a function from the step to a rate.
+        steps: the length of the ramp.
+        power: its exponent; 1 is a straight line.
+
+    Example:
+        >>> from pipestages.optim import rates
+        >>> schedule = rates.warm_up(rates.stepped(1.0, [6], factor=0.5), steps=4)
+        >>> [schedule(step) for step in range(8)]
+        [0.0, 0.25, 0.5, 0.75, 1.0, 1.0, 0.5, 0.5]
+    """
     return lambda step: schedule(step) * ((step / steps) ** power if step < steps else 1.0)
 
 
 def bert_schedule(opts: Mapping[str, Any], total_steps: int) -> Schedule:
-    """The schedule of a Graphcore BERT config."""
+    """The learning-rate schedule of a Graphcore BERT config.
+
+    Args:
+        opts: the config, with `lr_schedule` and the keys that this schedule reads.
+        total_steps: the length of the run.
+    """
     name = _name(opts, BERT_SCHEDULES)
     if name == "custom":
         return by_step(_setting(opts, "lr_schedule_by_step", lambda _, table: table))
@@ -78,7 +131,14 @@ def bert_schedule(opts: Mapping[str, Any], total_steps: int) -> Schedule:
 
 
 def resnet_schedule(opts: Mapping[str, Any], peak: float, total_steps: int, warmup_steps: float) -> Schedule:
-    """The schedule of a Graphcore CNN config. The three arguments depend on the data set, so the caller finds them."""
+    """The learning-rate schedule of a Graphcore CNN config.
+
+    Args:
+        opts: the config, with `lr_schedule` and the keys that this schedule reads.
+        peak: the rate before any decay.
+        total_steps: the length of the run.
+        warmup_steps: the length of the linear warm-up.
+    """
     name = _name(opts, RESNET_SCHEDULES)
     if name == "stepped":
         boundaries = [part * total_steps for part in _setting(opts, "learning_rate_schedule", _parts_of_run)]

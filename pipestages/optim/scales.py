@@ -12,7 +12,11 @@ NON_FINITE = "The loss or a gradient is not finite"
 
 @dataclass(frozen=True)
 class ScaleByStep:
-    """Each scale holds from its step, counted from 0, until the next one's."""
+    """A loss scale that changes at given steps.
+
+    Args:
+        scales: from a step, counted from 0, to the scale that holds from then on. It must have step 0.
+    """
 
     scales: Mapping[Any, float]
 
@@ -23,10 +27,16 @@ class ScaleByStep:
 
 @dataclass(frozen=True)
 class DynamicScale:
-    """A scale that finds its own level (Micikevicius et al. 2018, arXiv:1710.03740).
+    """A loss scale that adapts to overflows (Micikevicius et al. 2018, arXiv:1710.03740).
 
-    A step with a non-finite loss or gradient is skipped, and the scale is divided by `factor`. After
-    `growth_interval` good steps in a row it is multiplied by `factor`. It stays between `minimum` and `maximum`.
+    A step with a non-finite loss or gradient is skipped, and the scale falls. After enough good steps it rises.
+
+    Args:
+        initial: the first step's scale.
+        growth_interval: the good steps in a row after which it rises.
+        factor: what it is multiplied or divided by.
+        minimum: the lowest scale.
+        maximum: the highest scale.
     """
 
     initial: float = 2.0**15

@@ -1,15 +1,15 @@
 """The best plan among those that the back end can run well."""
 
 import dataclasses
-from typing import Any, Optional
+from typing import Optional
 
 from pipestages import cluster
 from pipestages.base.values import whole_number
 from pipestages.core.backends import GRAPHCORE, choose_backend
 from pipestages.errors import UserError
 from pipestages.planner.costs.profiler import can_measure
-from pipestages.planner.search.best_plan import Limits, find_plan
-from pipestages.planner.search.plans import Plan, Profile, predict
+from pipestages.planner.search.best_plan import find_plan
+from pipestages.planner.search.plans import Limits, Plan, Profile, predict
 from pipestages.schedule import PipelineSchedule
 
 # Where devices are threads of one process, an idle one takes on the others' ops. A smaller bubble then gains nothing,
@@ -17,8 +17,8 @@ from pipestages.schedule import PipelineSchedule
 _FOR_SHARED_CORES = (PipelineSchedule.Grouped, PipelineSchedule.Interleaved, PipelineSchedule.Sequential)
 
 
-def limits_for(devices: int, memory: Optional[float], schedule: Any, recompute: Optional[bool]) -> Limits:
-    """None leaves the schedule, or the recomputation, to the search."""
+def limits_for(devices: int, memory: Optional[float], schedule: object, recompute: Optional[bool]) -> Limits:
+    """The `Limits` of a search on this back end. None leaves the schedule, or the recomputation, to the search."""
     if recompute not in (None, True, False):
         raise UserError(f"recompute must be True, False or None here, since the stages are not known yet: {recompute}.")
     limits = Limits(whole_number("devices", devices, 1), memory, recompute=recompute)

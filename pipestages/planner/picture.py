@@ -46,7 +46,7 @@ def key(step: Step) -> str:
 
 
 def as_text(step: Step, devices: Sequence[int]) -> str:
-    """A dot is waiting."""
+    """The step as a line of text for each device. A dot is idle time."""
     rows = {device: ["."] * _COLUMNS for device in sorted(set(devices))}
     marks = [(devices[a.stage], _LOOKS[a.kind].mark, span) for a, span in step.spans.items()]
     for device, mark, span in marks + [(device, _UPDATE.mark, step.update) for device in rows]:

@@ -14,11 +14,22 @@ from pipestages.tfcompat import tf
 
 
 def check_portable(op: tf.Operation, *, io_tiles: bool = False) -> List[Finding]:
-    """What Graphcore's SDK 3.4 would refuse in this pipeline, and after that what it would do differently.
+    """List what Graphcore's SDK 3.4 would refuse in a pipeline, or do differently from the engine. It needs no IPU.
 
     Args:
         op: what `pipeline()` returned on the engine.
         io_tiles: the IPUs will have I/O tiles, with which Grouped takes other counts.
+
+    Returns:
+        A list of `Finding`s, with the refusals first.
+
+    Example:
+        >>> import pipestages as ps
+        >>> import tensorflow.compat.v1 as tf
+        >>> infeed = ps.InfeedQueue(tf.data.Dataset.from_tensors(1.0).repeat())
+        >>> op = ps.pipeline([tf.square, tf.negative], 3, infeed_queue=infeed, outfeed_queue=ps.OutfeedQueue())
+        >>> [finding.kind for finding in ps.check_portable(op)]  # 3 is no multiple of the 2 stages
+        ['count']
     """
     built = _find(op)
     spec, flow = built.spec, built.flow

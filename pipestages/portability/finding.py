@@ -10,7 +10,7 @@ _LISTED = 4
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that does not carry over to an IPU.
+    """One thing that does not carry over to an IPU, as `check_portable` lists it.
 
     Attributes:
         kind: a fixed word to select by, such as "count" or "outer_tensor". docs/ipu.md lists them.

@@ -20,7 +20,7 @@ LOSS_WEIGHT = Finding(
 
 
 def spec_findings(spec: PipelineSpec, io_tiles: bool = False) -> List[Finding]:
-    """All that can be told without calling a stage. `io_tiles` says whether the IPUs set tiles aside for feeds."""
+    """The findings that need no trace of a stage. `io_tiles` says whether the IPUs set tiles aside for feeds."""
     findings = [*_engine_options(spec), *_layout(spec), *_batch_serialization(spec)]
     if spec.schedule in _SCHEDULES:
         findings += [*_count(spec, io_tiles), *_recomputation(spec)]

@@ -1,4 +1,4 @@
-"""What stages reach for beyond their arguments. An IPU traces each as a function, where little else is in reach."""
+"""Checks on the outer tensors and variables that stages use. An IPU traces each stage as a function of its own."""
 
 from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Set, Tuple
 
@@ -106,7 +106,7 @@ def _borrowed(ops: _Ops, given: Set[tf.Tensor], outputs: Iterable[tf.Tensor] = (
 
 
 def _is_in_reach(tensor: tf.Tensor) -> bool:
-    """Variables are, and so is Keras's learning phase: it makes one for each graph, and on IPUs each stage is one."""
+    """Whether an IPU stage may use this from outside: a variable, or Keras's learning phase, which each graph has."""
     return _variable_behind(tensor) is not None or tensor.op.name.split("/")[-1].startswith("keras_learning_phase")
 
 

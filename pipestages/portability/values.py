@@ -11,7 +11,7 @@ _NO_TENSORS = (tf.Operation, tf.SparseTensor, tf.RaggedTensor, tf.TensorArray, t
 
 
 def feed_findings(feed: str, values: Iterable[Any]) -> Iterator[Finding]:
-    """`values` are the tensors, or their specs, of one entry of the queue that messages call `feed`."""
+    """The faults in one entry of the queue that messages call `feed`. `values` are its tensors, or their specs."""
     for index, value in enumerate(values):
         place = f"Tensor {index} of {feed}"
         if value.dtype.base_dtype not in _FEED_DTYPES:

@@ -1,4 +1,4 @@
-"""Lays a policy over the description of a pipeline."""
+"""Applies a precision policy to the description of a pipeline."""
 
 import dataclasses
 import functools
@@ -61,7 +61,7 @@ def _cast_stages(policy: Settings, stages: Any) -> List[Stage]:
 def _converting(
     policy: Settings, function: StageFunction, received: List[List[bool]], sent: List[bool]
 ) -> Callable[..., Any]:
-    """A stage in a graph of its own is told which of its arguments are rounded, and tells the next one in `sent`."""
+    """Wrap a stage that has a graph of its own. `sent` tells each stage which of its arguments are rounded."""
 
     @functools.wraps(function)
     def converting(*arguments: Any, **keywords: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The policy itself, and its files."""
+"""`PrecisionPolicy`, and its files."""
 
 import json
 import os
@@ -18,19 +18,37 @@ if TYPE_CHECKING:
 
 
 class PrecisionPolicy(Settings):
-    """How a pipeline computes, apart from what it computes. The default policy changes nothing.
+    """Mixed precision and fused updates for a pipeline whose stages stay unedited. The default changes nothing.
 
-    Attributes:
-        autocast: "bfloat16" or "float16", for the ops that the lists choose. Variables, accumulated gradients and all
-            that a stage takes and returns stay float32. float16 brings dynamic loss scaling unless a scale is set.
-        low_precision_ops, float32_ops: names of TensorFlow ops. None gives the default list, less the other one's ops.
-        fused_adam, fused_clip_norm: set `fused` on `optim.AdamW` and `optim.ClipByGlobalNorm`. None leaves it alone.
+    Args:
+        autocast: "bfloat16" or "float16" (also "bf16", "fp16"), for the ops that the lists choose. Variables,
+            accumulated gradients and all that a stage takes and returns stay float32. float16 brings dynamic loss
+            scaling unless a scale is set. None converts nothing.
+        low_precision_ops: the names of the TensorFlow ops that run in that type. None gives the default list, less the
+            ops in `float32_ops`.
+        float32_ops: the names of the ops that stay in float32. None gives the default list, less the ops in
+            `low_precision_ops`.
+        fused_adam: sets `fused` on `optim.AdamW`. None leaves it as the optimizer has it.
+        fused_clip_norm: sets `fused` on `optim.ClipByGlobalNorm`. None leaves it as the optimizer has it.
         dynamic_shapes: micro-batches will differ in shape, so XLA is to compile only ops whose shapes are fixed.
+
+    Example:
+        >>> import pipestages as ps
+        >>> policy = ps.PrecisionPolicy("fp16", float32_ops=["MatMul"])
+        >>> policy.autocast, "MatMul" in policy.low_precision_ops
+        ('float16', False)
+        >>> policy.save("policy.yml")
+        >>> ps.PrecisionPolicy.load("policy.yml") == policy
+        True
     """
 
     @classmethod
     def parse(cls, value: Any) -> "PrecisionPolicy":
-        """The policy that `value` is or describes: None, a type's name, a mapping of settings, or a file."""
+        """Make a policy from any of the forms that the config key `precision_policy` takes.
+
+        Args:
+            value: a policy, a type's name, a mapping of settings, or a file. None gives the default policy.
+        """
         if value is None or isinstance(value, cls):
             return value or cls()
         if isinstance(value, Mapping):
@@ -46,7 +64,11 @@ class PrecisionPolicy(Settings):
 
     @classmethod
     def load(cls, path: PathLike) -> "PrecisionPolicy":
-        """Reads a JSON or YAML file, which may be Habana's gaudi_config.json."""
+        """Read a policy from a file.
+
+        Args:
+            path: a JSON or YAML file, which may be Habana's gaudi_config.json, or the folder that holds that one.
+        """
         settings = read_settings(Path(path))
         try:
             return cls(**arguments_of(settings, Path(path).parent))
@@ -54,14 +76,23 @@ class PrecisionPolicy(Settings):
             raise UserError(f"{path}: {error}") from None
 
     def save(self, path: PathLike) -> None:
-        """Writes JSON if the name ends in .json, and otherwise YAML."""
+        """Write the policy to a file that `load` reads.
+
+        Args:
+            path: the file. It is JSON if the name ends in .json, and otherwise YAML.
+        """
         content = {"format_version": FORMAT_VERSION, **self.as_dict()}
         is_json = Path(path).suffix.lower() == ".json"
         with atomic_write(path) as file:
             file.write(json.dumps(content, indent=2) + "\n" if is_json else yaml.safe_dump(content, sort_keys=False))
 
     def save_op_lists(self, low_precision_path: PathLike, float32_path: PathLike) -> None:
-        """Writes one op a line, for the keys `low_precision_ops_file` and `float32_ops_file` to read."""
+        """Write the two lists of ops as text, with one op a line.
+
+        Args:
+            low_precision_path: the file for the key `low_precision_ops_file` to read.
+            float32_path: the file for the key `float32_ops_file` to read.
+        """
         for path, ops in ((low_precision_path, self.low_precision_ops), (float32_path, self.float32_ops)):
             with atomic_write(path) as file:
                 file.writelines(op + "\n" for op in ops or ())
@@ -71,19 +102,32 @@ class PrecisionPolicy(Settings):
         return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
 
     def applied_to(self, spec: "PipelineSpec", backend: str) -> "PipelineSpec":
-        """The description of a pipeline under this policy. `pipeline(precision=...)` calls this."""
+        """Rewrite the description of a pipeline under this policy. `pipeline(precision=...)` calls this.
+
+        Args:
+            spec: the checked arguments of `pipeline()`.
+            backend: the name of the back end that will build it.
+        """
         from pipestages.precision.pipelines import with_policy
 
         return with_policy(self, spec, backend)
 
     def cast(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, a whole forward pass, with autocast. For graphs without a pipeline."""
+        """Wrap a forward pass in autocast, for a graph without a pipeline.
+
+        Args:
+            function: a function that builds the whole forward pass.
+        """
         from pipestages.precision.pipelines import cast
 
         return cast(self, function)
 
     def optimizer_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function` with the fused switches and float16's loss scaling. For graphs without a pipeline."""
+        """Add the fused switches and float16's loss scaling to an optimizer, for a graph without a pipeline.
+
+        Args:
+            function: a function that returns an `OptimizerFunctionOutput`.
+        """
         from pipestages.precision.update import adapted
 
         return adapted(self, function)

@@ -44,7 +44,7 @@ class Settings:
 
     @property
     def epsilon(self) -> float:
-        """The gap between 1 and the next number, in the narrowest type that the policy computes in."""
+        """The machine epsilon of the narrowest type that the policy computes in."""
         return 2.0 ** -_FRACTION_BITS[self.autocast]
 
 

@@ -7,6 +7,15 @@ from typing import Dict, Iterator, List, NamedTuple, Tuple
 
 
 class Kind(str, enum.Enum):
+    """The kinds of action.
+
+    Attributes:
+        F: the forward pass.
+        B: the gradient of the stage's inputs, which the stage before it waits for.
+        W: the gradient of the stage's weights.
+        BW: both gradients, as one action.
+    """
+
     F = "F"  # forward
     B = "B"  # input gradient
     W = "W"  # weight gradient
@@ -14,7 +23,13 @@ class Kind(str, enum.Enum):
 
 
 class Action(NamedTuple):
-    """One stage's work on one micro-batch. Its text form is stage, kind, micro-batch: `2BW5`."""
+    """One stage's work on one micro-batch. Its text form is stage, kind, micro-batch: `2BW5`.
+
+    Attributes:
+        stage: the stage, counted from 0.
+        kind: the pass.
+        micro_batch: the micro-batch within the step, counted from 0.
+    """
 
     stage: int
     kind: Kind
@@ -25,6 +40,11 @@ class Action(NamedTuple):
 
     @staticmethod
     def parse(text: str) -> "Action":
+        """Read an action from its text form.
+
+        Args:
+            text: such as "2BW5", in any letter case.
+        """
         match = re.fullmatch(r"(\d+)(F|BW|B|W)(\d+)", text.strip().upper())
         if not match:
             raise ValueError(f"{text!r} is not an action. Write stage, kind (F, B, W or BW), micro-batch: 2BW5.")
@@ -37,7 +57,18 @@ class Action(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """For each device, the actions of one step in the order in which it runs them."""
+    """The order of one step's actions on each device. `pipeline()` takes one as its `pipeline_schedule`.
+
+    Attributes:
+        devices: for each device, its actions in the order in which it runs them.
+
+    Example:
+        >>> from pipestages.schedule import Schedule
+        >>> schedule = Schedule.parse('''0F0 0F1 0BW0 0BW1
+        ...                              1F0 1BW0 1F1 1BW1''')
+        >>> schedule.count, schedule.stage_devices
+        (2, {0: 0, 1: 1})
+    """
 
     devices: Tuple[Tuple[Action, ...], ...]
 
@@ -46,15 +77,21 @@ class Schedule:
 
     @staticmethod
     def parse(text: str) -> "Schedule":
-        """Read what `str()` gives: a line for each device, with spaces or commas between actions, or "-" for none."""
+        """Read a schedule from the text that `str()` gives.
+
+        Args:
+            text: a line for each device, with spaces or commas between actions, or "-" for a device with none.
+        """
         lines = [line.replace(",", " ").split() for line in text.splitlines()]
         return Schedule(tuple(tuple(Action.parse(word) for word in words if word != "-") for words in lines if words))
 
     def actions(self) -> Iterator[Action]:
+        """All actions, device by device."""
         return (action for actions in self.devices for action in actions)
 
     @property
     def stage_devices(self) -> Dict[int, int]:
+        """The device of each stage."""
         return {action.stage: device for device, actions in enumerate(self.devices) for action in actions}
 
     @property
@@ -64,4 +101,5 @@ class Schedule:
 
     @property
     def trains(self) -> bool:
+        """Whether there is a backward pass."""
         return any(action.kind is not Kind.F for action in self.actions())

@@ -20,7 +20,17 @@ from pipestages.schedule.v_shape import zero_bubble_v
 
 
 class PipelineSchedule(int, Choice):
-    """The order of work within a step. It changes time and memory, never results."""
+    """The built-in schedules. A schedule orders the work within a step; it changes time and memory, never results.
+
+    Attributes:
+        Grouped: in each round, every stage runs one forward and one backward pass. The default of `pipeline()`.
+        Interleaved: one forward, one backward (1F1B), with about half of Grouped's stash.
+        Sequential: one micro-batch at a time, so that stages never overlap. It has the least stash.
+        GPipe: all forward passes, then all backward passes.
+        ZeroBubble: ZB-H1, which is 1F1B with the weight gradients held back to fill idle time.
+        Looped: interleaved 1F1B, for stages that go round the devices several times, as in `[0, 1, 0, 1]`.
+        ZeroBubbleV: ZB-V, for stages that go down the devices and back up, as in `[0, 1, 1, 0]`.
+    """
 
     Grouped = 0
     Interleaved = 1
@@ -29,6 +39,20 @@ class PipelineSchedule(int, Choice):
     ZeroBubble = 4
     Looped = 5
     ZeroBubbleV = 6
+
+    @property
+    def backward_follows_forward(self) -> bool:
+        """Whether the last stage runs each backward pass before its next forward pass, and so need not recompute."""
+        actions = build_schedule(self, [0, 1, 1, 0], 8).actions()
+        return "FF" not in "".join(action.kind.value for action in actions if action.stage == 3)
+
+    def second_round(self, devices: Sequence[int]) -> Tuple[int, ...]:
+        """The devices of the later stages, if the schedule is made for two stages on each device; otherwise empty.
+
+        Args:
+            devices: the devices of the earlier stages, in order.
+        """
+        return tuple({PipelineSchedule.Looped: devices, PipelineSchedule.ZeroBubbleV: devices[::-1]}.get(self, ()))
 
 
 class _Ticks(NamedTuple):
@@ -52,7 +76,20 @@ _RULES: Dict[PipelineSchedule, Callable[[int, int, int, int], _Ticks]] = {
 
 
 def build_schedule(schedule: object, device_mapping: Sequence[int], count: int, training: bool = True) -> Schedule:
-    """The actions of `count` micro-batches under a `PipelineSchedule` or its name, stage i on `device_mapping[i]`."""
+    """Write out a built-in schedule as a `Schedule`.
+
+    Args:
+        schedule: a `PipelineSchedule`, or its name.
+        device_mapping: the device of each stage.
+        count: the micro-batches in a step.
+        training: False leaves out the backward passes.
+
+    Example:
+        >>> from pipestages.schedule import build_schedule
+        >>> print(build_schedule("Interleaved", [0, 1], count=3))
+        0F0 0F1 0BW0 0F2 0BW1 0BW2
+        1F0 1BW0 1F1 1BW1 1F2 1BW2
+    """
     member = PipelineSchedule.parse(schedule)
     if not training and member is not PipelineSchedule.Sequential:
         member = PipelineSchedule.Grouped  # without backward passes, the overlapping rules are all the same

@@ -1,4 +1,4 @@
-"""Plays a schedule against given costs: how long it takes, and what it has to keep."""
+"""The simulator: a schedule's step time and peak stash, for given costs."""
 
 import itertools
 from dataclasses import dataclass
@@ -10,13 +10,24 @@ from pipestages.schedule.validator import execution_order, needs
 
 @dataclass(frozen=True)
 class Costs:
-    """One stage's time for one micro-batch, in any unit."""
+    """One stage's times for one micro-batch, in any unit.
+
+    Attributes:
+        forward: the time of F.
+        input_gradient: the time of B.
+        weight_gradient: the time of W.
+    """
 
     forward: float = 1.0
     input_gradient: float = 1.0
     weight_gradient: float = 1.0
 
     def of(self, kind: Kind) -> float:
+        """The time of one action.
+
+        Args:
+            kind: its kind. BW takes the times of B and W together.
+        """
         if kind is Kind.BW:
             return self.input_gradient + self.weight_gradient
         return {Kind.F: self.forward, Kind.B: self.input_gradient, Kind.W: self.weight_gradient}[kind]
@@ -24,7 +35,8 @@ class Costs:
 
 @dataclass(frozen=True)
 class Simulation:
-    """
+    """The result of `simulate`.
+
     Attributes:
         spans: when each action starts and ends.
         step_time: when the last one ends.
@@ -41,9 +53,20 @@ class Simulation:
 
 
 def simulate(schedule: Schedule, costs: Union[Costs, Sequence[Costs], None] = None) -> Simulation:
-    """Start each action as soon as its device is free and its inputs exist. Transfers are free.
+    """Simulate one step. Each action starts as soon as its device is free and its inputs exist; transfers are free.
 
-    `costs` is one `Costs` for all stages, or one for each.
+    Args:
+        schedule: the `Schedule` to run.
+        costs: one `Costs` for all stages, or one for each. With None, F, B and W each take 1.
+
+    Returns:
+        A `Simulation`.
+
+    Example:
+        >>> from pipestages.schedule import build_schedule, simulate
+        >>> result = simulate(build_schedule("Interleaved", [0, 1], count=4))
+        >>> result.step_time, result.bubble, result.stash
+        (15.0, 3.0, (2, 1))
     """
     order = execution_order(schedule)
     devices = schedule.stage_devices

@@ -1,4 +1,4 @@
-"""What makes a schedule valid, and messages that point at the place where one is not."""
+"""The validator: it checks a schedule, and points at the action that is at fault."""
 
 from typing import Dict, List, Set, Tuple
 
@@ -7,14 +7,25 @@ from pipestages.schedule.actions import Action, Kind, Schedule
 
 
 class ScheduleError(UserError):
-    """A schedule that would hang, or would not compute one step."""
+    """The `UserError` for a schedule that would hang, or would not compute one step."""
 
 
 def validate(schedule: Schedule) -> None:
-    """Raise `ScheduleError` unless the schedule runs to its end and does every action exactly once.
+    """Check that a schedule runs to its end and does every action exactly once, or raise `ScheduleError`.
 
-    A stage stays on one device and takes its micro-batches in order, which is what makes results equal bit for bit
+    A stage must stay on one device and take its micro-batches in order, which is what makes results equal bit for bit
     under all schedules.
+
+    Args:
+        schedule: the `Schedule` to check.
+
+    Example:
+        >>> from pipestages.schedule import Schedule, ScheduleError, validate
+        >>> try:
+        ...     validate(Schedule.parse("0F0 0B0"))
+        ... except ScheduleError as error:
+        ...     print("missing 0W0" in str(error))
+        True
     """
     execution_order(schedule)
 
@@ -59,15 +70,15 @@ def execution_order(schedule: Schedule) -> List[Action]:
 
 
 def _check_complete(schedule: Schedule) -> None:
-    homes = schedule.stage_devices
-    if not homes:
+    devices = schedule.stage_devices
+    if not devices:
         raise ScheduleError("The schedule has no actions.")
     due: Dict[Tuple[int, Kind], int] = {}
     for device, actions in enumerate(schedule.devices):
         for position, action in enumerate(actions):
-            if homes[action.stage] != device:
+            if devices[action.stage] != device:
                 place = _place(schedule, device, position)
-                raise ScheduleError(f"Stage {action.stage} is on device {homes[action.stage]} and also on {place}.")
+                raise ScheduleError(f"Stage {action.stage} is on device {devices[action.stage]} and also on {place}.")
             for part in action.parts():
                 expected = due.get(part[:2], 0)
                 if part.micro_batch != expected:
@@ -78,7 +89,7 @@ def _check_complete(schedule: Schedule) -> None:
                     )
                 due[part[:2]] = expected + 1
     count, kinds = schedule.count, (Kind.F, Kind.B, Kind.W) if schedule.trains else (Kind.F,)
-    for stage in range(max(homes) + 1):
+    for stage in range(max(devices) + 1):
         for kind in kinds:
             if due.get((stage, kind), 0) < count:
                 raise ScheduleError(f"The schedule is missing {Action(stage, kind, due.get((stage, kind), 0))}.")

@@ -7,8 +7,7 @@ import pipestages as ps
 from pipestages import compose
 from pipestages.compose import planning
 from pipestages.planner.costs.estimate import estimate
-from pipestages.planner.search.best_plan import Limits
-from pipestages.planner.search.plans import LayerCost, Profile
+from pipestages.planner.search.plans import LayerCost, Limits, Profile
 from pipestages.tfcompat import tf
 from tests.planner.model import ROWS, TRAINING, WIDE, WIDTH, data, network
 

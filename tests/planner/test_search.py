@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from pipestages.errors import UserError
 from pipestages.planner.search import descent
-from pipestages.planner.search.best_plan import Limits, find_plan
-from pipestages.planner.search.plans import LayerCost, Plan, Profile, predict
-from pipestages.planner.search.replay import held_by_stage
+from pipestages.planner.search.best_plan import find_plan
+from pipestages.planner.search.plans import LayerCost, Limits, Plan, Profile, predict
+from pipestages.planner.search.replay import peak_counts
 from pipestages.schedule import Costs, Kind, PipelineSchedule, build_schedule, simulate
 
 
@@ -144,7 +144,7 @@ def test_the_micro_batches_in_flight_are_the_simulators(schedule):
     for devices, count in itertools.product([[0], [0, 1, 2], [0, 0, 1, 1, 0]], [1, 3, 25]):
         built = build_schedule(schedule, devices, count)
         expected = [(held, in_backward(built, stage)) for stage, held in enumerate(simulate(built).stash)]
-        assert held_by_stage(schedule, devices, count) == expected
+        assert peak_counts(schedule, devices, count) == expected
 
 
 def random_profile(layers, seed=0):

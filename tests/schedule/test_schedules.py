@@ -50,6 +50,16 @@ def test_every_schedule_has_a_formula():
     assert set(FORMULAS) >= set(PipelineSchedule.__members__)
 
 
+def test_only_gpipe_runs_the_last_stage_ahead_of_its_backward_passes():
+    built_in = ["Grouped", "Interleaved", "Sequential", "GPipe", "ZeroBubble", "Looped", "ZeroBubbleV"]
+    assert [name for name in built_in if not PipelineSchedule[name].backward_follows_forward] == ["GPipe"]
+
+
+@pytest.mark.parametrize("name, later", [("Interleaved", ()), ("Looped", (0, 1, 2)), ("ZeroBubbleV", (2, 1, 0))])
+def test_a_schedule_says_where_its_second_round_goes(name, later):
+    assert PipelineSchedule[name].second_round(range(3)) == later
+
+
 def test_a_mapping_that_is_no_v_is_refused():
     with pytest.raises(ScheduleError, match=r"ZeroBubbleV needs .* device_mapping is \[0, 1, 0, 1\]"):
         build_schedule("ZeroBubbleV", [0, 1, 0, 1], 4)

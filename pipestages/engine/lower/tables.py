@@ -47,8 +47,8 @@ def action_kinds(spec: PipelineSpec, count: Union[int, tf.Tensor], trains: bool)
 
 
 def _report_unshared_devices(schedule: PipelineSchedule, mapping: Sequence[int]) -> None:
-    example = {PipelineSchedule.Looped: [0, 1, 0, 1], PipelineSchedule.ZeroBubbleV: [0, 1, 1, 0]}.get(schedule)
-    if example and len(set(mapping)) == len(mapping):
+    example = [0, 1, *schedule.second_round([0, 1])]
+    if len(example) > 2 and len(set(mapping)) == len(mapping):
         report_once(f"{schedule.name} gains only if devices hold several stages, as with device_mapping={example}.")
 
 

@@ -26,7 +26,7 @@ class Recomputer:
         )
         self._stages = [on for on, stage in zip(spec.recomputation.stages, spec.stages) for _ in stage.functions]
         # The last stage's backward pass follows its forward pass at once, so redoing all of it would save nothing.
-        follows_at_once = isinstance(spec.schedule, PipelineSchedule) and spec.schedule is not PipelineSchedule.GPipe
+        follows_at_once = isinstance(spec.schedule, PipelineSchedule) and spec.schedule.backward_follows_forward
         if follows_at_once and not self._keeps_checkpoints:
             self._stages[-1] = False
         self._redone: Dict[int, Dict[tf.Operation, SegmentKey]] = {stage: {} for stage in range(len(self._stages))}

@@ -1,4 +1,4 @@
-"""What each layer keeps, sends and owns, read from its ops."""
+"""The bytes that each layer stashes, sends and owns, read from its ops."""
 
 from typing import Dict, Iterable, List, Mapping, Optional, Sequence, Set, Tuple
 
@@ -12,7 +12,8 @@ VIEWS = ("Identity", "Reshape", "Squeeze", "ExpandDims", "StopGradient", "Ensure
 
 
 class Footprint:
-    """
+    """The sizes of a model's layers.
+
     Args:
         layer_of: the position of the layer that made each forward op.
         varying: those of the ops whose values differ from one micro-batch to the next.

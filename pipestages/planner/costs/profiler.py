@@ -22,7 +22,7 @@ _WARM_STEPS, _TRACED_STEPS = 2, 3
 
 
 def can_measure() -> bool:
-    """TensorFlow's trace times the CPU's kernels only."""
+    """Whether layers can be timed here. TensorFlow's trace times the CPU's kernels only."""
     return choose_backend() == ENGINE and not visible_gpus()
 
 
@@ -34,7 +34,7 @@ def profiling_options(devices: int) -> Dict[str, Any]:
 
 
 def profiling_schedule(schedules: Sequence[PipelineSchedule]) -> PipelineSchedule:
-    """For a search among `schedules`. ZeroBubble times B and W apart, and takes any mapping of stages to devices."""
+    """The schedule to profile under. ZeroBubble times B and W apart, and takes any mapping of stages to devices."""
     return schedules[0] if set(schedules) <= set(SCHEDULES_WITH_A_FORMULA) else PipelineSchedule.ZeroBubble
 
 

@@ -1,4 +1,4 @@
-"""What a traced step of the engine did, and when."""
+"""The timeline of one traced step of the engine: when each op and action ran."""
 
 import re
 from collections import defaultdict

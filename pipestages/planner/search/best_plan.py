@@ -12,15 +12,31 @@ from pipestages.planner.search.plans import Limits, Plan, Profile, size_text
 from pipestages.planner.search.spans import Shape, Spans, least_peak
 from pipestages.schedule.rules import PipelineSchedule
 
-__all__ = ["Limits", "find_plan"]
-
 # Narrow passes find a good plan quickly, and its time lets the last pass discard nearly all others.
 _NARROW = (1, 50)
 _WIDEST_INEXACT = 2000
 
 
 def find_plan(profile: Profile, count: int, limits: Limits) -> Plan:
-    """The plan with the lowest simulated time for a step of `count` micro-batches. Raises UserError if none fits."""
+    """Search for the cuts, schedule and recomputation with the lowest simulated step time.
+
+    Args:
+        profile: the costs of the model's layers.
+        count: the micro-batches in a step.
+        limits: the devices, memory and schedules that the plan may use.
+
+    Returns:
+        A `Plan`.
+
+    Raises:
+        UserError: if no plan fits. It names the layers of the fullest device.
+
+    Example:
+        >>> from pipestages.schedule import LayerCost, Limits, Profile, find_plan
+        >>> profile = Profile((LayerCost("big", 2, 4), LayerCost("small", 1, 2), LayerCost("head", 1, 2)))
+        >>> find_plan(profile, 8, Limits(devices=2)).stages
+        (('big',), ('small', 'head'))
+    """
     if count < 1 or not profile.layers:
         raise UserError(f"A plan needs a micro-batch and a layer; there are {count} and {len(profile.layers)}.")
     spans, names = Spans(profile, count, limits), tuple(layer.name for layer in profile.layers)
@@ -51,11 +67,10 @@ def _shapes(spans: Spans, limits: Limits) -> Iterator[Shape]:
         schedules = [schedule for schedule in schedules if schedule is not PipelineSchedule.ZeroBubble]
     for count in range(min(limits.devices, spans.layers), 0, -1):
         down = tuple(range(count))
-        again = down[: spans.layers - count]
-        second_rounds = {PipelineSchedule.Looped: again, PipelineSchedule.ZeroBubbleV: again[::-1]} if count > 1 else {}
+        again = down[: spans.layers - count] if count > 1 else ()
         for schedule in schedules:
-            if again or schedule not in second_rounds:
-                yield Shape(schedule, down + second_rounds.get(schedule, ()))
+            if again or count == 1 or not schedule.second_round(down):
+                yield Shape(schedule, down + schedule.second_round(again))
             for tail in range(spans.layers - 1, count - 1, -1) if spans.ties and count > 1 else ():
                 if any(min(tie) < tail <= max(tie) for tie in spans.ties):
                     yield Shape(schedule, (*down, 0), tail)

@@ -19,7 +19,7 @@ from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from pipestages.planner.search.replay import held_by_stage, step_times
+from pipestages.planner.search.replay import peak_counts, step_times
 from pipestages.schedule.rules import PipelineSchedule
 
 TIE = 1 - 1e-9  # a plan must win by more than rounding
@@ -33,7 +33,7 @@ SCHEDULES_WITH_A_FORMULA = (
 
 @dataclass(frozen=True)
 class Layout:
-    """All but the cuts. In each matrix, [i, j] is about a stage of the layers from i up to but not including j.
+    """The search's input. In each matrix, [i, j] is about a stage of the layers from i up to but not including j.
 
     Attributes:
         backward: for each stage; infinite where the stage is not allowed.
@@ -51,7 +51,7 @@ class Layout:
 
 
 class Found(NamedTuple):
-    """`cuts` runs from 0 to the number of layers. `unexplored` is a lower bound on the plans that had no room."""
+    """The best cuts, from 0 to the number of layers. `unexplored` is a lower bound on the plans that were skipped."""
 
     time: float
     cuts: Optional[Tuple[int, ...]]
@@ -61,7 +61,7 @@ class Found(NamedTuple):
 class Frontier:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._held = [held.in_flight for held in held_by_stage(layout.schedule, layout.devices, layout.count)]
+        self._held = [held.in_flight for held in peak_counts(layout.schedule, layout.devices, layout.count)]
         overlaps = layout.schedule in (PipelineSchedule.Interleaved, PipelineSchedule.Grouped)
         own_devices = len(set(layout.devices)) == len(layout.devices)
         self.formula_is_exact = own_devices and (layout.count > self._held[0] or not overlaps)

@@ -1,4 +1,4 @@
-"""What the planner reads and what it gives: the costs of layers, and a plan with its predicted time and memory."""
+"""The planner's input and output: the costs of layers, and a plan with its predicted time and memory."""
 
 from dataclasses import dataclass
 from typing import Any, Dict, Optional, Sequence, Tuple
@@ -6,19 +6,22 @@ from typing import Any, Dict, Optional, Sequence, Tuple
 import numpy as np
 
 from pipestages.errors import UserError
-from pipestages.planner.search.replay import Held, held_by_stage, step_times
+from pipestages.planner.search.replay import PeakCounts, peak_counts, step_times
 from pipestages.schedule.rules import PipelineSchedule
 
 
 @dataclass(frozen=True)
 class LayerCost:
-    """One layer's work on one micro-batch, in seconds and bytes.
+    """One layer's costs for one micro-batch, in seconds and bytes.
 
     Attributes:
-        backward: includes adding the gradients to their accumulators.
-        stash: the values that the layer makes and the backward pass needs.
-        boundary: the values that would cross a cut just before the layer; for the first, the micro-batch.
-        state: the layer's weights, with their accumulators and optimizer state.
+        name: the layer's name.
+        forward: the time of its forward pass.
+        backward: the time of its backward pass, with adding the gradients to their accumulators.
+        stash: the bytes that the layer makes and the backward pass needs.
+        boundary: the bytes that would cross a cut just before the layer; for the first, the micro-batch.
+        state: the bytes of the layer's weights, with their accumulators and optimizer state.
+        parameters: the number of elements in those weights.
         weight_gradient: the part of `backward` that no earlier layer waits for.
     """
 
@@ -34,9 +37,10 @@ class LayerCost:
 
 @dataclass(frozen=True)
 class Profile:
-    """A model's layers, in order.
+    """The costs of a model's layers, which `find_plan` searches.
 
     Attributes:
+        layers: a `LayerCost` for each layer, in order.
         update: the seconds of a step that belong to no micro-batch, most of them the weight update's.
         ties: for each weight that several layers use, their positions.
         cores: how many devices can work at once; None if all can.
@@ -52,14 +56,16 @@ class Profile:
 
 @dataclass(frozen=True)
 class Limits:
-    """What a plan must keep to.
+    """The constraints on a plan.
 
     Attributes:
-        devices: the most that it may use.
-        memory: the bytes of each device, for weights, accumulators, optimizer state and stash.
-        schedules: of equally fast ones the earliest wins. GPipe is left out because it never beats Interleaved,
-            and Looped and ZeroBubbleV because they double the transfers, which the simulation takes to be free.
-        recompute: None recomputes only on the devices that would not fit otherwise.
+        devices: the most devices that it may use.
+        memory: the bytes of each device, for weights, accumulators, optimizer state and stash. None is no limit.
+        schedules: those to try; of equally fast ones the earliest wins. GPipe is left out because it never beats
+            Interleaved, and Looped and ZeroBubbleV because they double the transfers, which the simulation takes to be
+            free.
+        recompute: whether stages recompute where that saves memory. With None, only the devices that would not fit
+            otherwise do.
         for_ipus: layers that use one weight must be on one device, so the last stage may return to the first. The
             number of stages must also suit the schedule and the count.
     """
@@ -82,9 +88,13 @@ class Limits:
 
 @dataclass(frozen=True)
 class Plan:
-    """Each stage's layers and device, the schedule, and which stages recompute.
+    """A way to pipeline a model: its cuts, devices, schedule and recomputation.
 
     Attributes:
+        stages: the names of each stage's layers.
+        devices: each stage's device.
+        schedule: the `PipelineSchedule`.
+        recompute: for each stage, whether it redoes its forward pass.
         gap: 0 if no plan has a lower simulated step time; otherwise the largest share by which one might.
     """
 
@@ -102,7 +112,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Prediction:
-    """
+    """The result of `predict`.
+
     Attributes:
         stages: each stage's layers, summed. `backward` includes recomputation, and `stash` is the peak of a step.
         bubble: the share of the step for which the average device waits, the update aside.
@@ -114,9 +125,19 @@ class Prediction:
 
 
 def predict(profile: Profile, plan: Plan, count: int) -> Prediction:
-    """What a step of `count` micro-batches would take under `plan`."""
+    """Predict the time and memory of one step under a plan.
+
+    Args:
+        profile: the costs of the model's layers.
+        plan: a `Plan` for those layers.
+        count: the micro-batches in a step.
+
+    Returns:
+        An object with the `step_time` in seconds, the `bubble` as the share of the step for which the average device
+            waits, and a summed `LayerCost` for each of the `stages`.
+    """
     by_name = {layer.name: layer for layer in profile.layers}
-    held = held_by_stage(plan.schedule, plan.devices, count)
+    held = peak_counts(plan.schedule, plan.devices, count)
     groups = [[by_name[name] for name in names] for names in plan.stages]
     stages = list(map(_stage, groups, held, plan.recompute))
     costs = np.array([[stage.forward, stage.backward, stage.weight_gradient] for stage in stages]).T
@@ -126,8 +147,8 @@ def predict(profile: Profile, plan: Plan, count: int) -> Prediction:
     return Prediction(tuple(stages), step_time, 1 - work / devices / passes if passes else 0.0)
 
 
-def peak_stash(stash: Any, boundary: Any, held: Held, recompute: bool) -> Any:
-    """A stage that recomputes keeps only its inputs, and the other values for the length of a backward pass."""
+def peak_stash(stash: Any, boundary: Any, held: PeakCounts, recompute: bool) -> Any:
+    """A stage's peak stash in bytes. One that recomputes keeps its inputs, and the rest only in a backward pass."""
     return held.in_flight * boundary + (held.in_backward if recompute else held.in_flight) * stash
 
 
@@ -139,7 +160,7 @@ def size_text(size: float) -> str:
     return f"{size:.0f} B"
 
 
-def _stage(layers: Sequence[LayerCost], held: Held, recompute: bool) -> LayerCost:
+def _stage(layers: Sequence[LayerCost], held: PeakCounts, recompute: bool) -> LayerCost:
     def total(field: str) -> Any:
         return sum(getattr(layer, field) for layer in layers)
 

@@ -1,4 +1,4 @@
-"""What `simulate` gives, in the form that a search needs: quickly, and for many sets of costs at once."""
+"""A fast simulator for the search: the step times of many sets of costs at once, and each stage's peak stash."""
 
 import functools
 import itertools
@@ -14,8 +14,8 @@ LONGEST = 512  # micro-batches; a longer step only repeats its steady state
 _LEADS = {PipelineSchedule.Sequential: 0, PipelineSchedule.Interleaved: 1, PipelineSchedule.Grouped: 2}
 
 
-class Held(NamedTuple):
-    """The most micro-batches that a stage has in flight, and that are between the start and end of their backward."""
+class PeakCounts(NamedTuple):
+    """A stage's peak counts of micro-batches: those between their F and W, and those between their B and W."""
 
     in_flight: int
     in_backward: int
@@ -25,23 +25,23 @@ class Held(NamedTuple):
         return self.in_flight > self.in_backward
 
 
-def held_by_stage(schedule: PipelineSchedule, devices: Sequence[int], count: int) -> List[Held]:
+def peak_counts(schedule: PipelineSchedule, devices: Sequence[int], count: int) -> List[PeakCounts]:
     places = np.cumsum(np.diff(devices, prepend=devices[0]) != 0).tolist()
     if schedule in _LEADS:
-        return [Held(min(_LEADS[schedule] * (places[-1] - place) + 1, count), 1) for place in places]
+        return [PeakCounts(min(_LEADS[schedule] * (places[-1] - place) + 1, count), 1) for place in places]
     if schedule is PipelineSchedule.GPipe:
-        return [Held(count, 1)] * len(places)
+        return [PeakCounts(count, 1)] * len(places)
     if schedule is PipelineSchedule.ZeroBubble:
-        return [Held(min(places[-1] + 1, count), min(place + 1, count)) for place in places]
+        return [PeakCounts(min(places[-1] + 1, count), min(place + 1, count)) for place in places]
     actions = _schedule(schedule, tuple(devices), min(count, 4 * len(devices))).devices
     kinds = [[one.kind for one in actions[device] if one.stage == stage] for stage, device in enumerate(devices)]
-    return [Held(_most_open(own, Kind.F), max(_most_open(own, Kind.B), 1)) for own in kinds]
+    return [PeakCounts(_most_open(own, Kind.F), max(_most_open(own, Kind.B), 1)) for own in kinds]
 
 
 def step_times(
     schedule: PipelineSchedule, devices: Sequence[int], count: int, costs: Any, longest: int = LONGEST
 ) -> Any:
-    """`costs` has the forward time, the backward time, and the weight gradient's part of that, each by stage."""
+    """The simulated step times. `costs` is the forward time, the backward time, and W's part of that, by stage."""
     if count > longest:
         half = longest // 2
         short, long = (step_times(schedule, devices, n, costs) for n in (half, 2 * half))

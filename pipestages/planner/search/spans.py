@@ -6,7 +6,7 @@ import numpy as np
 
 from pipestages.planner.search.frontier import Layout
 from pipestages.planner.search.plans import Limits, Profile, peak_stash
-from pipestages.planner.search.replay import Held, held_by_stage
+from pipestages.planner.search.replay import PeakCounts, peak_counts
 from pipestages.schedule.rules import PipelineSchedule
 
 
@@ -19,7 +19,7 @@ class Shape(NamedTuple):
 
 
 class Spans:
-    """In each matrix, [i, j] is about the layers from i up to but not including j.
+    """The costs of all possible stages. In each matrix, [i, j] is about the layers from i up to but not including j.
 
     Recomputing only ever adds time, so a device that has room goes without.
     """
@@ -34,7 +34,7 @@ class Spans:
         )
         self._boundary = np.array([layer.boundary for layer in profile.layers] + [0.0])[:, None]
         self._work = self.forward[0] + self.backward[0]
-        self._memories: Dict[Tuple[Held, bool], np.ndarray] = {}
+        self._memories: Dict[Tuple[PeakCounts, bool], np.ndarray] = {}
 
     def floor(self, shape: Shape) -> float:
         """A lower bound on the step time that costs nothing to find."""
@@ -50,15 +50,17 @@ class Spans:
 
     def choices(self, shape: Shape) -> Iterator[Tuple[np.ndarray, np.ndarray]]:
         """For each stage, its memory with the tail's (infinite if it is not allowed), and whether it recomputes."""
-        for stage, held in enumerate(held_by_stage(shape.schedule, shape.devices, self.count)):
-            beside = self._memory(Held(1, 1), False)[shape.tail, -1] if stage == 0 and shape.tail is not None else 0
+        for stage, held in enumerate(peak_counts(shape.schedule, shape.devices, self.count)):
+            beside = (
+                self._memory(PeakCounts(1, 1), False)[shape.tail, -1] if stage == 0 and shape.tail is not None else 0
+            )
             kept, redone = self._memory(held, False) + beside, self._memory(held, True) + beside
             recomputes = self._recomputes(held, kept)
             yield np.where(self._allowed(shape, stage), np.where(recomputes, redone, kept), np.inf), recomputes
 
     def filled(self, shape: Shape, cuts: np.ndarray) -> Tuple[np.ndarray, np.ndarray]:
         """Each device's memory, and whether each stage recomputes, with a column for each row of `cuts`."""
-        stages = list(zip(shape.devices, held_by_stage(shape.schedule, shape.devices, self.count), cuts.T, cuts.T[1:]))
+        stages = list(zip(shape.devices, peak_counts(shape.schedule, shape.devices, self.count), cuts.T, cuts.T[1:]))
         kept, memory = np.zeros((2, max(shape.devices) + 1, len(cuts)))
         for device, held, starts, ends in stages:
             kept[device] += self._memory(held, False)[starts, ends]
@@ -67,14 +69,14 @@ class Spans:
             memory[device] += np.where(recomputes, *(self._memory(held, one)[starts, ends] for one in (True, False)))
         return memory, np.array(flags)
 
-    def _recomputes(self, held: Held, kept: np.ndarray) -> np.ndarray:
+    def _recomputes(self, held: PeakCounts, kept: np.ndarray) -> np.ndarray:
         wanted = kept > self.room if self._recompute is None else self._recompute
         return np.broadcast_to(wanted & held.gains_by_recomputing, kept.shape)
 
     def _shared(self, shape: Shape) -> float:
         return 0.0 if shape.tail is None else self._work[-1] - self._work[shape.tail]
 
-    def _memory(self, held: Held, recompute: bool) -> np.ndarray:
+    def _memory(self, held: PeakCounts, recompute: bool) -> np.ndarray:
         if (held, recompute) not in self._memories:
             self._memories[held, recompute] = self.state + peak_stash(self._stash, self._boundary, held, recompute)
         return self._memories[held, recompute]

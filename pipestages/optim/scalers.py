@@ -1,4 +1,4 @@
-"""A loss scale in the graph: its value, its variables, and what it does with a step that is not finite."""
+"""Loss scales in the graph: their values, their variables, and their handling of a step that is not finite."""
 
 from typing import Any, Callable, Dict, Optional, Union
 
@@ -13,13 +13,19 @@ _SCOPE = "loss_scale/"
 
 
 def loss_scale_state(graph: Optional[tf.Graph] = None) -> Dict[str, tf.Variable]:
-    """The loss scale's variables: `scale`, `good_steps` and `skipped_steps` if it is dynamic, `step` if by step."""
+    """The loss scale's variables, by name.
+
+    A `DynamicScale` has `scale`, `good_steps` and `skipped_steps`, a `ScaleByStep` has `step`, and a number has none.
+
+    Args:
+        graph: the graph that holds them. None is the default graph.
+    """
     variables = (graph or tf.get_default_graph()).get_collection(tf.GraphKeys.GLOBAL_VARIABLES, _SCOPE)
     return {variable.op.name[len(_SCOPE) :]: variable for variable in variables}
 
 
-class Guard:
-    """A static scale, and the interface of the others."""
+class LossScaler:
+    """A static loss scale, and the base class of those that change."""
 
     def __init__(self, scale: Any) -> None:
         self._value = settings.positive("loss_scaling", scale)
@@ -33,7 +39,7 @@ class Guard:
             return update()
 
 
-class _ByStep(Guard):
+class _ByStep(LossScaler):
     def __init__(self, scale: ScaleByStep) -> None:
         self._scales = scale.scales
         self._step = _state("step", 0)
@@ -47,7 +53,7 @@ class _ByStep(Guard):
             return tf.group(self._step.assign_add(1, read_value=False))
 
 
-class _Dynamic(Guard):
+class _Dynamic(LossScaler):
     def __init__(self, rule: DynamicScale) -> None:
         self._rule = rule
         self._scale = _state("scale", rule.initial)
@@ -80,9 +86,9 @@ class _Dynamic(Guard):
         )
 
 
-def guard_for(scale: Union[float, LossScale]) -> Guard:
-    kinds: Dict[type, Callable[[Any], Guard]] = {DynamicScale: _Dynamic, ScaleByStep: _ByStep}
-    return kinds.get(type(scale), Guard)(scale)
+def scaler_for(scale: Union[float, LossScale]) -> LossScaler:
+    kinds: Dict[type, Callable[[Any], LossScaler]] = {DynamicScale: _Dynamic, ScaleByStep: _ByStep}
+    return kinds.get(type(scale), LossScaler)(scale)
 
 
 def _state(name: str, initial: Union[int, float]) -> tf.Variable:
