@@ -14,7 +14,7 @@ from estimators.loop import Loop, log
 from estimators.run_config import RunConfig
 from estimators.spec import IPUPipelineEstimatorSpec, checked_hooks
 from estimators.stock import BaseEstimator, ModeKeys
-from estimators.variables import Variables
+from estimators.variables import VariableSource
 from pipestages.base.values import whole_number
 from pipestages.tfcompat import nest, tf
 
@@ -92,7 +92,8 @@ class IPUPipelineEstimator(BaseEstimator):
             tf.add_to_collection(tf.GraphKeys.LOSSES, loss)  # where hooks look for it
             every = [counter, Reporter(loss, counter, self.config), *checked_hooks(hooks), *spec.training_hooks]
             every += [Checkpointer(counter, self.config, saving_listeners or ())] if saves else []
-            modes.train(self._open(loop, checkpoint, every), loop, loss, counter)
+            self._open(loop, checkpoint, every)
+            modes.train(loop, loss, counter)
         return self
 
     def evaluate(
@@ -112,7 +113,8 @@ class IPUPipelineEstimator(BaseEstimator):
             values, update = modes.metric_ops(spec.eval_metrics_fn, loop.outputs)
             counter, final = StepCounter(loop.steps, steps), tf.train.FinalOpsHook(values)
             every = [counter, *checked_hooks(hooks), *spec.evaluation_hooks, final]
-            modes.evaluate(self._open(loop, self._trained(checkpoint_path), every), update, counter, steps)
+            self._open(loop, self._trained(checkpoint_path), every)
+            modes.evaluate(loop, update, counter, steps)
             metrics = final.final_ops_values
             numbers = {key: float(value) for key, value in metrics.items() if isinstance(value, np.number)}
             # A file's name has only the second in it, so a quick next evaluation would write over this one.
@@ -139,8 +141,8 @@ class IPUPipelineEstimator(BaseEstimator):
         with self._graph():
             spec, loop = self._loop(input_fn, ModeKeys.PREDICT)
             outputs = modes.predictions(loop.outputs, predict_keys)
-            session = self._open(loop, self._trained(checkpoint_path), [*checked_hooks(hooks), *spec.prediction_hooks])
-        yield from modes.predict(session, loop, outputs, yield_single_examples, num_predictions)
+            self._open(loop, self._trained(checkpoint_path), [*checked_hooks(hooks), *spec.prediction_hooks])
+        yield from modes.predict(loop, outputs, yield_single_examples, num_predictions)
 
     def export_saved_model(
         self,
@@ -162,7 +164,7 @@ class IPUPipelineEstimator(BaseEstimator):
             outputs = export.plain_predictions(self._spec(ModeKeys.PREDICT), getattr(receiver, "features", receiver))
             inputs = getattr(receiver, "receiver_tensors", receiver)
             base = os.fsdecode(export_dir_base)
-            return export.write_saved_model(base, checkpoint, inputs, outputs, assets_extra, as_text)
+            return export.write_version(base, checkpoint, inputs, outputs, assets_extra, as_text)
 
     def _assert_members_are_not_overridden(self) -> None:
         """`tf.estimator` forbids what this class is for."""
@@ -194,7 +196,7 @@ class IPUPipelineEstimator(BaseEstimator):
             raise ValueError(f"`model_fn` was called for the mode {mode!r}, but returned a spec for {spec.mode!r}.")
         return spec
 
-    def _dataset(self, input_fn: Callable[..., Any], mode: str) -> Any:
+    def _dataset(self, input_fn: Callable[..., Any], mode: str) -> tf.data.Dataset:
         dataset = self._call(input_fn, mode)
         if not hasattr(dataset, "prefetch"):
             raise ValueError(f"`input_fn` must return Dataset, not {type(dataset).__name__}.")
@@ -232,5 +234,5 @@ class IPUPipelineEstimator(BaseEstimator):
             log.warning("There is no checkpoint in %s, so the weights are untrained.", self.model_dir)
         return checkpoint
 
-    def _open(self, loop: Loop, checkpoint: Optional[str], hooks: Sequence[Any]) -> Any:
-        return loop.open(Variables(self.config, checkpoint, self._warm_start), hooks)
+    def _open(self, loop: Loop, checkpoint: Optional[str], hooks: Sequence[tf.train.SessionRunHook]) -> None:
+        loop.open(VariableSource(self.config, checkpoint, self._warm_start), hooks)

@@ -10,20 +10,19 @@ from typing import Any, Dict, Mapping, Optional
 from estimators.modes import predictions
 from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.variables import checkpoint_keys
-from pipestages.cli.plain_loop import call_stages
+from pipestages.core.plain import as_list, call_stages
 from pipestages.errors import UserError
-from pipestages.run.model import Program
+from pipestages.run.storage.saving import write_saved_model
 from pipestages.tfcompat import nest, tf
 
 
 def plain_predictions(spec: IPUPipelineEstimatorSpec, features: Any) -> Any:
     """What the stages, called one after another, predict for `features`."""
-    inputs = spec.pipeline_op_kwargs.get("inputs")
-    inputs = [] if inputs is None else list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
+    inputs = as_list(spec.pipeline_op_kwargs.get("inputs"))
     first = spec.computational_stages[0]
     element = _element(inspect.signature(first[0] if isinstance(first, list) else first), inputs, features)
     try:
-        outputs = call_stages(Program(spec.computational_stages, inputs=inputs), element)
+        outputs = call_stages(spec.computational_stages, inputs, element)
     except (AttributeError, TypeError, ValueError) as error:
         if "None" not in str(error) or all(value is not None for value in nest.flatten(element)):
             raise
@@ -34,26 +33,15 @@ def plain_predictions(spec: IPUPipelineEstimatorSpec, features: Any) -> Any:
     return predictions(outputs if isinstance(outputs, (Mapping, list, tuple)) else [outputs], keys=None)
 
 
-def write_saved_model(
+def write_version(
     base: str, checkpoint: str, inputs: Any, outputs: Any, assets_extra: Optional[Mapping[str, str]], as_text: bool
 ) -> bytes:
     """Save the default graph in a new folder of `base`, named by the time. The folder appears whole or not at all."""
-    signature = tf.saved_model.predict_signature_def(_named(inputs, "input"), _named(outputs, "output"))
     os.makedirs(base, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="temp-", dir=base) as scratch, tf.Session() as session:
         folder = os.path.join(scratch, "model")
         tf.train.Saver(checkpoint_keys()).restore(session, checkpoint)
-        builder = tf.saved_model.Builder(folder)
-        builder.add_meta_graph_and_variables(
-            session,
-            [tf.saved_model.SERVING],
-            {tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY: signature},
-            assets_collection=tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS),
-            main_op=tf.group(tf.local_variables_initializer(), tf.tables_initializer()),
-            clear_devices=True,
-            strip_default_attrs=True,
-        )
-        builder.save(as_text)
+        write_saved_model(session, folder, inputs, outputs, as_text)
         for name, source in (assets_extra or {}).items():
             target = os.path.join(folder, "assets.extra", name)
             os.makedirs(os.path.dirname(target), exist_ok=True)
@@ -84,7 +72,3 @@ def _unfilled(signature: inspect.Signature, *arguments: Any, **keywords: Any) ->
         and parameter.default is parameter.empty
         and parameter.kind == parameter.POSITIONAL_OR_KEYWORD
     }
-
-
-def _named(tensors: Any, name: str) -> Dict[str, tf.Tensor]:
-    return dict(tensors) if isinstance(tensors, Mapping) else {name: tensors}

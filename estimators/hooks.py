@@ -2,11 +2,12 @@
 
 import math
 import time
-from typing import Any, Mapping, Optional, Sequence
+from typing import Mapping, Optional, Sequence
 
 from estimators.loop import log
 from estimators.run_config import RunConfig
 from pipestages.optim import NON_FINITE, loss_scale_state
+from pipestages.run.storage.saving import non_finite_variables
 from pipestages.tfcompat import tf
 
 
@@ -19,17 +20,17 @@ class StepCounter(tf.train.SessionRunHook):
         self._advanced = tf.assign_add(tf.train.get_global_step(), self._amount)
         self.first = self.step = 0
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         self.first = self.step = int(session.run(self._advanced, {self._amount: 0}))
         if self._steps is not None:
             self._last = self.first + self._steps
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
         self.advance(run_context.session, self._steps_per_run)
         if self.step >= self._last:
             run_context.request_stop()
 
-    def advance(self, session: Any, steps: int) -> None:
+    def advance(self, session: tf.Session, steps: int) -> None:
         self.step += steps
         if session.run(self._advanced, {self._amount: steps}) != self.step:
             raise ValueError(
@@ -47,18 +48,18 @@ class Reporter(tf.train.SessionRunHook):
         self._fetches = {"loss": loss, **({} if summaries is None else {"summaries": summaries})}
         self._skips_bad_steps = "skipped_steps" in loss_scale_state()
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         self._writer = tf.summary.FileWriterCache.get(self._config.model_dir)
         if self._config.save_summary_steps:
             self._writer.add_graph(session.graph)
         self._logged: Optional[int] = None
         self._written: Optional[int] = None
 
-    def before_run(self, run_context: Any) -> tf.train.SessionRunArgs:
+    def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
         self._began = (time.monotonic(), self._counter.step)
         return tf.train.SessionRunArgs(self._fetches)
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
         step, loss = self._counter.step, float(run_values.results["loss"])
         if not (math.isfinite(loss) or self._skips_bad_steps):
             log.error("%s by step %d. The newest checkpoint is from before it.", NON_FINITE, step)
@@ -73,47 +74,48 @@ class Reporter(tf.train.SessionRunHook):
             if "summaries" in run_values.results:
                 self._writer.add_summary(run_values.results["summaries"], step)
 
-    def end(self, session: Any) -> None:
+    def end(self, session: tf.Session) -> None:
         self._writer.flush()
 
 
 class Checkpointer(tf.train.SessionRunHook):
     """Saves at the start, as often as the config asks, and at the end; never a weight that is not finite."""
 
-    def __init__(self, counter: StepCounter, config: RunConfig, listeners: Sequence[Any]) -> None:
+    def __init__(
+        self, counter: StepCounter, config: RunConfig, listeners: Sequence[tf.train.CheckpointSaverListener]
+    ) -> None:
         self._counter, self._config, self._listeners = counter, config, listeners
         self._timer = tf.train.SecondOrStepTimer(
             config.save_checkpoints_secs or None, config.save_checkpoints_steps or None
         )
-        weights = [variable for variable in tf.trainable_variables() if variable.dtype.is_floating]
-        self._finite = {weight.name: tf.reduce_all(tf.math.is_finite(weight)) for weight in weights}
+        self._weights = {weight.name: weight for weight in tf.trainable_variables()}
 
     def begin(self) -> None:
         for listener in self._listeners:
             listener.begin()
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         self._saver = tf.get_collection(tf.GraphKeys.SAVERS)[0]
         state = tf.train.get_checkpoint_state(self._config.model_dir)
         if state is not None:  # so that keep_checkpoint_max also counts those of earlier calls
             self._saver.recover_last_checkpoints(state.all_model_checkpoint_paths)
         self._save(session, write=state is None)
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
         if self._timer.should_trigger_for_step(self._counter.step) and self._save(run_context.session):
             run_context.request_stop()
 
-    def end(self, session: Any) -> None:
+    def end(self, session: tf.Session) -> None:
         if self._counter.step != self._timer.last_triggered_step():
             self._save(session)
         for listener in self._listeners:
             listener.end(session, self._counter.step)
 
-    def _save(self, session: Any, write: bool = True) -> bool:
+    def _save(self, session: tf.Session, write: bool = True) -> bool:
         """Whether a listener asked to stop."""
         step = self._counter.step
         self._timer.update_last_triggered_step(step)
-        spoilt = [name for name, finite in session.run(self._finite).items() if not finite]
+        spoilt = non_finite_variables(session, self._weights)
         if spoilt:
             raise FloatingPointError(f"{NON_FINITE}, and has spoilt {spoilt[0]}. Step {step} was not saved.")
         for listener in self._listeners:

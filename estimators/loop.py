@@ -1,5 +1,6 @@
 """A spec and a dataset as one pipeline in the default graph, and the session that runs it."""
 
+import functools
 import logging
 from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
@@ -7,9 +8,10 @@ import pipestages as ps
 from estimators.run_config import IPURunConfig, RunConfig
 from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.stock import ModeKeys
-from estimators.variables import Variables
+from estimators.variables import VariableSource
 from pipestages.core.backends import GRAPHCORE, choose_backend, load_backend
 from pipestages.core.spec import checked_stages
+from pipestages.driver import Driver
 from pipestages.graphcore.config import summarise
 from pipestages.tfcompat import nest, tf
 
@@ -17,17 +19,20 @@ log = logging.getLogger("pipestages.estimators")
 
 
 class Loop:
-    """One `Session.run` of the pipeline: `steps` of the estimator's steps.
+    """An estimator's pipeline and its session. One call, or run, does `steps` of the estimator's steps.
 
     Attributes:
         steps_per_update: how many of the estimator's steps one weight update is.
         micro_batches_per_update: for each replica.
         outputs: what the run outfed. Fetching them runs the pipeline.
-        leftovers: what a run that met the end of the data had outfed until then.
         elements_read: in prediction, a variable that tells real outputs from padding; see `_padded`.
+        session: after `open`, the session without hooks.
+        monitored: after `open`, the same with them.
     """
 
-    def __init__(self, spec: IPUPipelineEstimatorSpec, dataset: Any, config: RunConfig, backend: Optional[str]) -> None:
+    def __init__(
+        self, spec: IPUPipelineEstimatorSpec, dataset: tf.data.Dataset, config: RunConfig, backend: Optional[str]
+    ) -> None:
         settings = config.ipu_run_config
         self._config = config
         self.steps = settings.iterations_per_loop
@@ -40,25 +45,25 @@ class Loop:
         updates, self.replicas = self.steps // self.steps_per_update, settings.num_replicas
         if spec.mode == ModeKeys.PREDICT:
             dataset, self.elements_read = _padded(dataset, updates * self.micro_batches_per_update * self.replicas)
-        self._infeed = ps.InfeedQueue(
+        infeed = ps.InfeedQueue(
             dataset, device_ordinal=settings.ordinal, prefetch_depth=settings.prefetch_depth, backend=backend
         )
-        outfeed = ps.OutfeedQueue(device_ordinal=settings.ordinal, backend=backend)
-        pipeline = self._pipeline(
-            spec,
-            repeat_count=updates,
-            infeed_queue=self._infeed,
-            outfeed_queue=outfeed,
-            backend=backend,
-            **_keywords(spec, settings),
-        )
-        with tf.control_dependencies([pipeline]):
-            self.outputs = outfeed.dequeue()
-        self.leftovers = outfeed.dequeue()
+        keywords = dict(_keywords(spec, settings), repeat_count=updates, backend=backend)
+        self._driver = Driver(functools.partial(self._pipeline, spec, **keywords), infeed, settings.ordinal)
+        self.outputs = self._driver.outputs
 
-    def open(self, variables: Variables, hooks: Sequence[Any]) -> Any:
-        """A monitored session, with the variables set and the dataset at its start."""
-        return tf.train.MonitoredSession(_Creator(lambda: self._session(variables)), hooks)
+    def open(self, variables: VariableSource, hooks: Sequence[tf.train.SessionRunHook]) -> None:
+        """Opens the session, with the variables set and the dataset at its start."""
+        self.monitored = tf.train.MonitoredSession(_Creator(lambda: self._new_session(variables)), hooks)
+
+    def call(self, fetches: Any) -> Any:
+        """One run with its hooks, for `fetches`, which are computed from `outputs`."""
+        return self._driver.call(self.session, fetches=fetches, run=self.monitored.run)
+
+    def run(self, fetches: Any) -> None:
+        """Calls until a hook asks to stop."""
+        while not self.monitored.should_stop():
+            self.call(fetches)
 
     def _check(self, spec: IPUPipelineEstimatorSpec, settings: IPURunConfig) -> None:
         _check_devices(spec, settings)
@@ -68,18 +73,16 @@ class Loop:
         stages, count = spec.computational_stages, spec.gradient_accumulation_count
         return ps.pipeline(stages, count, device_mapping=spec.device_mapping, **keywords)
 
-    def _session(self, variables: Variables) -> ps.Session:
+    def _new_session(self, variables: VariableSource) -> ps.Session:
         set_variables, local_state = variables.setter(), [tf.local_variables_initializer(), tf.tables_initializer()]
-        session = ps.Session(self._config.master, config=self._config.session_config)
-        try:
+
+        def restore(session: tf.Session) -> int:
             set_variables(session)
             session.run(local_state)
-            session.run(self._infeed.initializer)
-            session.set_step(int(session.run(tf.train.get_global_step())) // self.steps_per_update)
-        except BaseException:
-            session.close()
-            raise
-        return session
+            return int(session.run(tf.train.get_global_step())) // self.steps_per_update
+
+        self.session = self._driver.open(restore, self._config.master, self._config.session_config)
+        return self.session
 
 
 class _Creator(tf.train.SessionCreator):
@@ -103,7 +106,7 @@ def _configure(ipu_options: Any, backend: Optional[str]) -> None:
         ipu_options.configure_ipu_system()
 
 
-def _padded(dataset: Any, run_length: int) -> Tuple[Any, tf.Variable]:
+def _padded(dataset: tf.data.Dataset, run_length: int) -> Tuple[tf.data.Dataset, tf.Variable]:
     """`dataset` with its last run filled up by copies, and the number of its own elements that have been read.
 
     A run's elements, and the one after them, are counted before any is fed. So an output is real exactly when its

@@ -7,6 +7,7 @@ import numpy as np
 
 from estimators.hooks import StepCounter
 from estimators.loop import Loop, log
+from pipestages.driver import EndOfData
 from pipestages.errors import UserError
 from pipestages.tfcompat import nest, tf
 
@@ -16,17 +17,12 @@ def mean_loss(loop: Loop) -> tf.Tensor:
     return tf.reduce_mean(tf.cast(loop.outputs, tf.float32)) / loop.micro_batches_per_update
 
 
-def train(session: Any, loop: Loop, loss: tf.Tensor, counter: StepCounter) -> None:
-    def count_the_last_updates(step_context: Any) -> None:
-        updates = len(step_context.session.run(loop.leftovers))
-        counter.advance(step_context.session, updates * loop.steps_per_update)
-
-    with session:
+def train(loop: Loop, loss: tf.Tensor, counter: StepCounter) -> None:
+    with loop.monitored:
         try:
-            while not session.should_stop():
-                session.run(loss)
-        except tf.errors.OutOfRangeError:
-            session.run_step_fn(count_the_last_updates)
+            loop.run(loss)
+        except EndOfData as end:
+            counter.advance(loop.session, len(nest.flatten(end.outputs)[0]) * loop.steps_per_update)
             log.warning("The data ended, so training stopped early, at step %d. Use dataset.repeat().", counter.step)
 
 
@@ -48,12 +44,11 @@ def metric_ops(eval_metrics_fn: Callable[..., Any], outputs: Any) -> Tuple[Dict[
     return {name: value for name, (value, _) in pairs.items()}, update
 
 
-def evaluate(session: Any, update: tf.Operation, counter: StepCounter, steps: int) -> None:
-    with session:
+def evaluate(loop: Loop, update: tf.Operation, counter: StepCounter, steps: int) -> None:
+    with loop.monitored:
         try:
-            while not session.should_stop():
-                session.run(update)
-        except tf.errors.OutOfRangeError:
+            loop.run(update)
+        except EndOfData:
             raise UserError(
                 f"The data ended within the run after step {counter.step - counter.first}, of the {steps} to evaluate. "
                 "Ask for fewer steps, with an iterations_per_loop that divides them."
@@ -76,18 +71,18 @@ def predictions(outputs: Any, keys: Optional[Sequence[str]]) -> Any:
     return {key: outputs[key] for key in keys}
 
 
-def predict(session: Any, loop: Loop, outputs: Any, single: bool, limit: Optional[int]) -> Iterator[Any]:
-    with session:
-        entries = _real_entries(session, loop, outputs)
+def predict(loop: Loop, outputs: Any, single: bool, limit: Optional[int]) -> Iterator[Any]:
+    with loop.monitored:
+        entries = _real_entries(loop, outputs)
         yield from itertools.islice((row for entry in entries for row in _rows(entry)) if single else entries, limit)
 
 
-def _real_entries(session: Any, loop: Loop, outputs: Any) -> Iterator[Any]:
+def _real_entries(loop: Loop, outputs: Any) -> Iterator[Any]:
     """One micro-batch's outputs at a time or, with replicas, one for each of them that had real data."""
     position, real = 0, 1
-    while position < real and not session.should_stop():
-        run = session.run(outputs)
-        real = session.run_step_fn(lambda step_context: step_context.session.run(loop.elements_read))
+    while position < real and not loop.monitored.should_stop():
+        run = loop.call(outputs)
+        real = loop.session.run(loop.elements_read)
         for entry in _rows(run):
             if position >= real:
                 return

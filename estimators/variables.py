@@ -2,17 +2,17 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, Callable, Mapping, Optional
+from typing import Any, Callable, Dict, Mapping, Optional
 
 from estimators.run_config import RunConfig
-from pipestages.cluster import host_device
+from pipestages.run.storage.saving import host_saver
 from pipestages.tfcompat import tf
 
 
-def checkpoint_keys() -> Any:
-    """What a saver of the default graph holds. None, for everything by its name, unless Keras 3 keeps random state.
+def checkpoint_keys() -> Optional[Dict[str, tf.Variable]]:
+    """The default graph's variables by their keys in a checkpoint, or None if each key is the variable's name.
 
-    Keras 3 numbers that state through the whole process, so each new graph has new names for it.
+    Keras 3 numbers its random state through the whole process, so each new graph has new names for it.
     """
     variables = tf.global_variables()
     seeds = [variable for variable in variables if variable.op.name.endswith("seed_generator_state")]
@@ -23,7 +23,7 @@ def checkpoint_keys() -> Any:
 
 
 @dataclass(frozen=True)
-class Variables:
+class VariableSource:
     """A checkpoint if there is one; else the initializers, with a warm start if there is one."""
 
     config: RunConfig
@@ -31,10 +31,12 @@ class Variables:
     warm_start: Any
 
     def setter(self) -> Callable[[tf.Session], None]:
-        """Build this once the hooks have added their variables. It leaves the saver where hooks look for it."""
+        """A function that sets the variables. Build it once the hooks have added their variables.
+
+        The saver is left where hooks look for it.
+        """
         if not tf.get_collection(tf.GraphKeys.SAVERS):
-            with tf.device(host_device()):
-                tf.add_to_collection(tf.GraphKeys.SAVERS, self._saver())
+            tf.add_to_collection(tf.GraphKeys.SAVERS, self._saver())
         saver, checkpoint = tf.get_collection(tf.GraphKeys.SAVERS)[0], self.checkpoint
         if checkpoint:
             return lambda session: saver.restore(session, os.fspath(checkpoint))
@@ -48,7 +50,7 @@ class Variables:
         return lambda session: session.run(initializer)
 
     def _saver(self) -> tf.train.Saver:
-        return tf.train.Saver(
+        return host_saver(
             checkpoint_keys(),
             max_to_keep=self.config.keep_checkpoint_max,
             keep_checkpoint_every_n_hours=self.config.keep_checkpoint_every_n_hours,

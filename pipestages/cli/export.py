@@ -3,9 +3,9 @@
 import logging
 import shutil
 from pathlib import Path
-from typing import Any, Dict, Mapping, Optional
+from typing import Any, Optional
 
-from pipestages.cli.plain_loop import call_stages
+from pipestages.core.plain import call_stages
 from pipestages.errors import UserError
 from pipestages.run.job import Job
 from pipestages.run.model import Arrays, Mode, Model
@@ -13,7 +13,7 @@ from pipestages.run.resume import checkpoint_to_use
 from pipestages.run.runner import fresh_graph, name_outputs
 from pipestages.run.storage import folder
 from pipestages.run.storage.checkpoints import Checkpoint
-from pipestages.run.storage.saving import writing
+from pipestages.run.storage.saving import write_saved_model
 from pipestages.run.weights import initialise, read_variables, variables_by_name
 from pipestages.tfcompat import nest, tf
 
@@ -29,7 +29,7 @@ def export(job: Job) -> None:
     with folder.claimed(job.output, SAVED_MODEL):
         shutil.rmtree(scratch, ignore_errors=True)
         try:
-            weights = _write_saved_model(job.model, checkpoint, scratch / "new")
+            weights = _export_to(job.model, checkpoint, scratch / "new")
             if target.exists():
                 target.rename(scratch / "old")
             (scratch / "new").rename(target)
@@ -41,25 +41,14 @@ def export(job: Job) -> None:
             _logger.info("Weights: %s", other)
 
 
-def _write_saved_model(model: Model, checkpoint: Optional[Checkpoint], target: Path) -> Arrays:
+def _export_to(model: Model, checkpoint: Optional[Checkpoint], target: Path) -> Arrays:
     example = _example_specs(model)
     with fresh_graph(model.config), tf.Session() as session:
         inputs = nest.map_structure(lambda spec: tf.placeholder(spec.dtype, [None, *spec.shape.as_list()]), example)
         program = model.program(Mode.PREDICT, None)
-        outputs = name_outputs(program, call_stages(program, inputs))
+        outputs = name_outputs(program, call_stages(program.stages, program.inputs, inputs))
         initialise(session, model, Mode.PREDICT, checkpoint)
-        signature = tf.saved_model.predict_signature_def(_name_inputs(inputs), outputs)
-        with writing():
-            builder = tf.saved_model.Builder(str(target))
-            builder.add_meta_graph_and_variables(
-                session,
-                [tf.saved_model.SERVING],
-                {tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY: signature},
-                main_op=tf.tables_initializer(),
-                clear_devices=True,
-                strip_default_attrs=True,
-            )
-            builder.save()
+        write_saved_model(session, str(target), inputs, outputs)
         return read_variables(session, variables_by_name())
 
 
@@ -72,10 +61,3 @@ def _example_specs(model: Model) -> Any:
         if examples is None:
             raise UserError("Export needs to know the inputs: name data to predict, or give the model serving_inputs.")
         return examples.dataset.element_spec
-
-
-def _name_inputs(inputs: Any) -> Dict[str, Any]:
-    if isinstance(inputs, Mapping) and not any(map(nest.is_nested, inputs.values())):
-        return dict(inputs)
-    flat = nest.flatten(inputs)
-    return {"input": flat[0]} if len(flat) == 1 else {f"input_{place}": tensor for place, tensor in enumerate(flat)}

@@ -5,14 +5,13 @@ import time
 from pathlib import Path
 from typing import Any, Dict, List, Sequence, Tuple
 
-import pipestages as ps
 from pipestages.base.files import atomic_write
 from pipestages.planner.costs.timeline import Span, Timeline
 from pipestages.planner.picture import Step
 from pipestages.run.model import Mode, Model
 from pipestages.run.runner import Runner, data_faults_explained, fresh_graph
 from pipestages.run.saved_plan import TRIAL_RATE
-from pipestages.run.weights import initialise
+from pipestages.tfcompat import tf
 
 _WARM_STEPS, _TIMED_STEPS = 2, 5
 
@@ -56,16 +55,14 @@ def write_trace(path: Path, step: Step, devices: Sequence[int]) -> None:
         json.dump({"traceEvents": events, "displayTimeUnit": "ms"}, file)
 
 
-def _started(model: Model, runner: Runner) -> Any:
+def _started(model: Model, runner: Runner) -> tf.Session:
     runner.build(model.train_data(0))
-    session = ps.Session()
-    initialise(session, model, Mode.TRAIN, None)
-    session.run(runner.initializer)
+    session = runner.open()
     for _ in range(_WARM_STEPS):
         runner.call(session, TRIAL_RATE)
     return session
 
 
-def _traced(session: Any, runner: Runner, micro_batches: int) -> Step:
+def _traced(session: tf.Session, runner: Runner, micro_batches: int) -> Step:
     timeline = Timeline(session, runner.outputs, {runner.learning_rate: TRIAL_RATE}, micro_batches)
     return Step(timeline.actions(), timeline.end)

@@ -1,35 +1,21 @@
-"""A program without a pipeline: its stages called one after another, and a training loop written out in Python.
+"""A training loop without a pipeline, written out in Python.
 
 This is the yardstick for `verify`, so it shares nothing with the engine.
 """
 
-from typing import Any, Dict, List, Mapping, Sequence
+from typing import Any, Dict, List, Sequence
 
 import numpy as np
 
 from pipestages import optim
-from pipestages.core.options import ReductionMethod
-from pipestages.run.model import Arrays, Program
+from pipestages.core.options import OptimizerFunctionOutput, ReductionMethod
+from pipestages.core.plain import as_list, call_stages
+from pipestages.run.model import Arrays
 from pipestages.run.runner import Runner
 from pipestages.run.weights import Assigner, read_variables, variables_by_name
 from pipestages.tfcompat import is_tensor, nest, tf
 
 _WRITES = ("Assign", "ResourceScatter", "Scatter", "ResourceStridedSliceAssign")
-
-
-def call_stages(program: Program, micro_batch: Any) -> Any:
-    """What the last stage returns for one micro-batch."""
-    if isinstance(micro_batch, tuple) and len(micro_batch) == 1:
-        micro_batch = micro_batch[0]
-    keywords = micro_batch if isinstance(micro_batch, Mapping) else {}
-    arguments = [*map(tf.convert_to_tensor, program.inputs), *([] if keywords else _spread(micro_batch))]
-    for stage in program.stages:
-        if isinstance(stage, list):
-            outputs = [output for branch in stage for output in _spread(branch(*arguments, **keywords))]
-        else:
-            outputs = stage(*arguments, **keywords)
-        arguments, keywords = _spread(outputs), {}
-    return outputs
 
 
 class PlainLoop:
@@ -39,17 +25,17 @@ class PlainLoop:
         """`example` is a micro-batch of tensors, which gives the structure, types and shapes."""
         self._runner = runner
         self._micro_batch = nest.map_structure(lambda tensor: tf.placeholder(tensor.dtype, tensor.shape), example)
-        policy = runner.options["precision"]
-        outputs = _spread(policy.cast(call_stages)(runner.program, self._micro_batch))
+        policy, program = runner.options["precision"], runner.program
+        outputs = as_list(policy.cast(lambda x: call_stages(program.stages, program.inputs, x))(self._micro_batch))
         self._writes = _variable_writes()
         self._stage_variables = variables_by_name()
         self._outputs = [output for output in nest.flatten(outputs) if is_tensor(output)]
-        self._build_update(policy.optimizer_function(runner.program.optimizer_function)(*outputs))
+        self._build_update(policy.optimizer_function(program.optimizer_function)(*outputs))
         self._skipped_steps = optim.loss_scale_state().get("skipped_steps", tf.constant(0))
         self._variables = variables_by_name()
         self._assigner = Assigner(self._variables)
 
-    def step(self, session: Any, before: Arrays, micro_batches: Sequence[Any], learning_rate: float) -> Arrays:
+    def step(self, session: tf.Session, before: Arrays, micro_batches: Sequence[Any], learning_rate: float) -> Arrays:
         """Every variable after one step that starts from the values `before`."""
         self._assigner.assign(session, before)
         unwritten = {name: before[name] for name in self._stage_variables}
@@ -62,7 +48,7 @@ class PlainLoop:
         return read_variables(session, self._variables)
 
     def _accumulate(
-        self, session: Any, unwritten: Arrays, micro_batches: Sequence[Any], feeds: Dict[Any, Any]
+        self, session: tf.Session, unwritten: Arrays, micro_batches: Sequence[Any], feeds: Dict[Any, Any]
     ) -> List[np.ndarray]:
         """The step's gradients. Leaves the stages' writes in the variables, and the last micro-batch in `feeds`."""
         replicas = self._runner.options["replicas"]
@@ -84,7 +70,7 @@ class PlainLoop:
         method = ReductionMethod.parse(self._runner.options.get("reduction_method", ReductionMethod.SUM))
         return [total / (replicas if method is ReductionMethod.SUM else total_weight or 1.0) for total in totals]
 
-    def _build_update(self, training: Any) -> None:
+    def _build_update(self, training: OptimizerFunctionOutput) -> None:
         pairs = training.opt.compute_gradients(
             training.loss, *training.compute_gradients_args, **training.compute_gradients_kwargs
         )
@@ -100,7 +86,7 @@ class PlainLoop:
             accumulated, *training.apply_gradients_args, **training.apply_gradients_kwargs
         )
 
-    def _accumulator_dtype(self, variable: Any) -> Any:
+    def _accumulator_dtype(self, variable: tf.Variable) -> tf.DType:
         wanted: Any = self._runner.options.get("gradient_accumulation_dtype")
         try:
             return variable.dtype.base_dtype if wanted is None else tf.as_dtype(wanted)
@@ -108,11 +94,7 @@ class PlainLoop:
             return tf.as_dtype(wanted(variable))
 
 
-def _spread(values: Any) -> List[Any]:
-    return list(values) if isinstance(values, (list, tuple)) else [values]
-
-
-def _variable_writes() -> List[Any]:
+def _variable_writes() -> List[tf.Operation]:
     """The ops made so far that change a variable, other than by initialising it."""
     initializers = {variable.initializer.name for variable in tf.global_variables() + tf.local_variables()}
     graph = tf.get_default_graph()

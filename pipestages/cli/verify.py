@@ -12,7 +12,6 @@ from typing import Callable, Dict, Iterator, List, Mapping, Optional, Sequence
 
 import numpy as np
 
-import pipestages as ps
 from pipestages import tfcompat
 from pipestages.base.failures import RunFailed
 from pipestages.base.text import shorten, table
@@ -23,7 +22,8 @@ from pipestages.run.model import Arrays, Mode, Model
 from pipestages.run.runner import Runner, data_faults_explained, fresh_graph
 from pipestages.run.saved_plan import ensure_plan
 from pipestages.run.storage import folder
-from pipestages.run.weights import initialise, non_finite, read_variables, variables_by_name
+from pipestages.run.storage.saving import non_finite
+from pipestages.run.weights import read_variables, variables_by_name
 from pipestages.tfcompat import tf
 
 # See _rounding_effects.
@@ -108,9 +108,7 @@ def _pipelined_states(model: Model, rates: Sequence[float]) -> List[Arrays]:
         runner = Runner(model, Mode.TRAIN)
         runner.build(model.train_data(0))
         _logger.info("%s", describe(runner))
-        with ps.Session() as session:
-            initialise(session, model, Mode.TRAIN, None)
-            session.run(runner.initializer)
+        with runner.open() as session:
             states = [read_variables(session, variables_by_name())]
             for rate in rates:
                 runner.call(session, rate)

@@ -4,11 +4,10 @@ import contextlib
 import logging
 import math
 from dataclasses import dataclass
-from typing import Any, Dict, List, Mapping, Optional
+from typing import Dict, List, Mapping, Optional
 
 import numpy as np
 
-import pipestages as ps
 from pipestages.core.backends import ENGINE, choose_backend
 from pipestages.errors import UserError
 from pipestages.run.data import padded_micro_batches
@@ -21,7 +20,7 @@ from pipestages.run.runner import Runner, fresh_graph
 from pipestages.run.saved_plan import load_plan
 from pipestages.run.storage import folder
 from pipestages.run.storage.checkpoints import Checkpoint
-from pipestages.run.weights import initialise
+from pipestages.tfcompat import tf
 
 # Enough micro-batches in a call to keep the stages busy, and few enough for the progress bar to move.
 _MICRO_BATCHES_PER_CALL = 32
@@ -84,10 +83,9 @@ def infer(model: Model, mode: Mode, checkpoint: Optional[Checkpoint]) -> Inferen
             _fit_count(runner, examples.count + 1)
             runner.options["expected_steps"] = math.ceil(examples.count / runner.global_batch_size)
         runner.build(padded_micro_batches(examples, model.config["micro_batch_size"]))
-        with ps.Session() as session:
-            with stopwatch.paused():
-                initialise(session, model, mode, checkpoint)
-            session.run(runner.initializer)
+        with stopwatch.paused():
+            session = runner.open(checkpoint)
+        with session:
             outputs = _collect(session, runner, examples.count, stopwatch)
     return Inference(outputs, examples.count, stopwatch.summary())
 
@@ -99,7 +97,7 @@ def _fit_count(runner: Runner, examples: int) -> None:
     runner.options["gradient_accumulation_count"] = math.ceil(rounds / math.ceil(rounds / _MICRO_BATCHES_PER_CALL))
 
 
-def _collect(session: Any, runner: Runner, count: int, stopwatch: Stopwatch) -> Arrays:
+def _collect(session: tf.Session, runner: Runner, count: int, stopwatch: Stopwatch) -> Arrays:
     parts: Dict[str, List[np.ndarray]] = {name: [] for name in runner.outputs}
     with contextlib.closing(Progress("example", 0, count, runner.config["progress_bar"])) as progress:
         # Reading one row past the end finds out a dataset that is longer than the model says.

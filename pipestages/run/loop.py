@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop of the command line: logging, checkpoints and signals around the calls of a pipeline."""
 
 import contextlib
 import logging
@@ -8,7 +8,6 @@ from typing import Any, Dict, Iterator, List, Mapping, Optional
 
 import numpy as np
 
-import pipestages as ps
 from pipestages import optim
 from pipestages.base.failures import RunFailed, Stopped
 from pipestages.base.signals import deferred_signals
@@ -23,8 +22,8 @@ from pipestages.run.runner import Runner
 from pipestages.run.storage.checkpoints import Checkpoint, Checkpoints
 from pipestages.run.storage.folder import strict_json
 from pipestages.run.storage.history import History, Scalars, steps_per_scalars
-from pipestages.run.storage.saving import Writer, batches, writing
-from pipestages.run.weights import initialise, non_finite, variables_by_name
+from pipestages.run.storage.saving import CheckpointWriter, non_finite_variables
+from pipestages.run.weights import variables_by_name
 from pipestages.tfcompat import tf
 
 _logger = logging.getLogger(__name__)
@@ -47,7 +46,7 @@ class TrainingLoop:
         self._model, self._config, self._folder = job.model, job.model.config, job.output
         self._step = self._start = resumed.step if resumed else 0
         self._stop = stop
-        # The pipeline's repeat count is fixed, so it has to divide both ends of this stretch.
+        # The pipeline's repeat count is fixed, so it has to divide both the first step and the last.
         self._steps_per_call = math.gcd(self._config["device_iterations"], math.gcd(self._start, stop))
         self._metrics: Dict[str, float] = {}
         self._stopwatch = Stopwatch()
@@ -60,7 +59,7 @@ class TrainingLoop:
         if "loss" not in self._runner.outputs:
             raise UserError(f"Training outputs {', '.join(self._runner.outputs)}; one of them must be called loss.")
         self._skipped_steps = optim.loss_scale_state().get("skipped_steps")
-        self._writer = Writer(variables_by_name())
+        self._writer = CheckpointWriter(variables_by_name())
 
     def run(self) -> None:
         """Trains and saves. Raises Stopped, after saving, if a signal came."""
@@ -84,15 +83,14 @@ class TrainingLoop:
                 yield self._metrics
 
     @contextlib.contextmanager
-    def _session(self) -> Iterator[Any]:
-        with ps.Session() as session, self._failures_explained():
+    def _session(self) -> Iterator[tf.Session]:
+        with self._failures_explained():
             with self._stopwatch.paused():
-                initialise(session, self._model, Mode.TRAIN, self.saved)
-            session.set_step(self._start)
-            session.run(self._runner.initializer)
-            yield session
+                session = self._runner.open(self.saved)
+            with session:
+                yield session
 
-    def _train(self, session: Any, signals: List[int]) -> None:
+    def _train(self, session: tf.Session, signals: List[int]) -> None:
         per_checkpoint = self._model.steps_per_checkpoint()
         per_log, per_scalars = self._config["steps_per_logs"], steps_per_scalars(self._config)
         with contextlib.ExitStack() as stack:
@@ -112,7 +110,7 @@ class TrainingLoop:
                     with self._stopwatch.paused():
                         self._save(session)
 
-    def _advance(self, session: Any) -> None:
+    def _advance(self, session: tf.Session) -> None:
         rate = float(self._model.learning_rate(self._step - self._step % self._config["device_iterations"]))
         outputs = self._runner.call(session, rate)
         summed = self._runner.micro_batches_per_replica if self._runner.options.get("accumulate_outfeed") else 1
@@ -127,10 +125,10 @@ class TrainingLoop:
         """Whether the last call reached a multiple of `interval`, or the end."""
         return self._step == self._stop or (interval > 0 and self._step % interval < self._steps_per_call)
 
-    def _save(self, session: Any) -> None:
+    def _save(self, session: tf.Session) -> None:
         if self._step == (self.saved.step if self.saved else 0):
             return
-        broken = [name for batch in batches(variables_by_name()) for name in non_finite(session.run(batch))]
+        broken = non_finite_variables(session, variables_by_name())
         if broken:
             raise self._diverged(f"there are values that are not finite in {shorten(broken, 4)}", self._step)
         training: Mapping[str, Any] = {
@@ -140,12 +138,8 @@ class TrainingLoop:
             **kernels.record(self._runner),
         }
         self.saved = Checkpoints(self._folder).save(
-            self._step, self._config, strict_json(training), lambda prefix: self._write_variables(session, prefix)
+            self._step, self._config, strict_json(training), lambda prefix: self._writer.write(session, prefix)
         )
-
-    def _write_variables(self, session: Any, prefix: str) -> None:
-        with writing():
-            self._writer.write(session, prefix)
 
     @contextlib.contextmanager
     def _failures_explained(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A model's program as one pipeline in the default graph, with its feeds."""
 
 import contextlib
+import functools
 import re
 from typing import Any, Dict, Iterator, Mapping, Optional
 
@@ -13,8 +14,11 @@ from pipestages.base.notices import report_once
 from pipestages.config.checked import Config
 from pipestages.config.keys import Role
 from pipestages.core.backends import ENGINE, GRAPHCORE, choose_backend
+from pipestages.driver import Driver
 from pipestages.errors import UserError
 from pipestages.run.model import Mode, Model, Program
+from pipestages.run.storage.checkpoints import Checkpoint
+from pipestages.run.weights import initialise
 from pipestages.tfcompat import nest, tf
 
 # How a fault in the user's data is worded, once TensorFlow has wrapped it on its way out of the input pipeline.
@@ -91,6 +95,7 @@ class Runner:
     """
 
     def __init__(self, model: Model, mode: Mode, expected_steps: int = 0) -> None:
+        self._model, self._mode = model, mode
         self.config, self.is_planned = model.config, model.plan is not None
         self.learning_rate = tf.placeholder(tf.float32, [], "learning_rate") if mode is Mode.TRAIN else None
         self.program = model.program(mode, self.learning_rate)
@@ -133,23 +138,30 @@ class Runner:
     def build(self, micro_batches: Any, steps_per_call: int = 1) -> None:
         """Traces the pipeline, which reads the dataset `micro_batches`."""
         dataset = micro_batches.prefetch(min(self.micro_batches_per_step, 64))
-        infeed, outfeed = ps.InfeedQueue(dataset, read_on_workers=self.config["read_on_workers"]), ps.OutfeedQueue()
-        step = ps.pipeline(
+        build = functools.partial(
+            ps.pipeline,
             list(self.program.stages),
             repeat_count=steps_per_call,
             inputs=list(self.program.inputs),
-            infeed_queue=infeed,
-            outfeed_queue=outfeed,
             optimizer_function=self.program.optimizer_function,
             device_mapping=self.program.device_mapping,
             **self.options,
         )
-        self.initializer, self.kernels = infeed.initializer, ps.kernels_of(step)
-        # One trip into TensorFlow for each call, not two.
-        with tf.control_dependencies([step]):
-            self.outputs = name_outputs(self.program, outfeed.dequeue())
+        self._driver = Driver(build, ps.InfeedQueue(dataset, read_on_workers=self.config["read_on_workers"]))
+        self.initializer, self.kernels = self._driver.initializer, ps.kernels_of(self._driver.op)
+        self.outputs = name_outputs(self.program, self._driver.outputs)
 
-    def call(self, session: Any, learning_rate: Optional[float] = None) -> Dict[str, np.ndarray]:
+    def open(self, checkpoint: Optional[Checkpoint] = None) -> tf.Session:
+        """A session with the weights in `checkpoint`, or else with those that a new run starts from."""
+
+        def restore(session: tf.Session) -> int:
+            initialise(session, self._model, self._mode, checkpoint)
+            return checkpoint.step if checkpoint and self._mode is Mode.TRAIN else 0
+
+        return self._driver.open(restore)
+
+    def call(self, session: tf.Session, learning_rate: Optional[float] = None) -> Dict[str, np.ndarray]:
         """Runs `steps_per_call` steps and returns what they outfed."""
+        feed = None if learning_rate is None else {self.learning_rate: learning_rate}
         with data_faults_explained():
-            return session.run(self.outputs, None if learning_rate is None else {self.learning_rate: learning_rate})
+            return self._driver.call(session, feed, self.outputs)

@@ -1,7 +1,7 @@
 """Moving values between files, arrays and the variables of the default graph, always by name."""
 
 import logging
-from typing import Any, Dict, List, Optional
+from typing import Dict, Optional
 
 import numpy as np
 
@@ -11,23 +11,23 @@ from pipestages.errors import UserError
 from pipestages.run.model import Arrays, Mode, Model
 from pipestages.run.storage.checkpoints import Checkpoint
 from pipestages.run.storage.reading import read_weights
-from pipestages.run.storage.saving import batches
+from pipestages.run.storage.saving import batches, non_finite
 from pipestages.tfcompat import tf
 
 _logger = logging.getLogger(__name__)
 
 
-def variables_by_name() -> Dict[str, Any]:
+def variables_by_name() -> Dict[str, tf.Variable]:
     """The variables that a checkpoint holds, under the names it gives them."""
     return {variable.op.name: variable for variable in tf.global_variables()}
 
 
-def read_variables(session: Any, variables: Dict[str, Any]) -> Arrays:
+def read_variables(session: tf.Session, variables: Dict[str, tf.Variable]) -> Arrays:
     """Copies of the variables' values, which later steps cannot change."""
     return {name: np.array(value) for batch in batches(variables) for name, value in session.run(batch).items()}
 
 
-def initialise(session: Any, model: Model, mode: Mode, checkpoint: Optional[Checkpoint]) -> None:
+def initialise(session: tf.Session, model: Model, mode: Mode, checkpoint: Optional[Checkpoint]) -> None:
     """Gives every variable its value: from `checkpoint`, or else from `init_checkpoint` and the initializers."""
     variables = variables_by_name()
     if checkpoint is not None:
@@ -43,22 +43,16 @@ def initialise(session: Any, model: Model, mode: Mode, checkpoint: Optional[Chec
 class Assigner:
     """Sets variables from arrays, without storing the arrays in the graph."""
 
-    def __init__(self, variables: Dict[str, Any]) -> None:
+    def __init__(self, variables: Dict[str, tf.Variable]) -> None:
         self._feeds = {name: tf.placeholder(v.dtype.base_dtype, v.shape) for name, v in variables.items()}
         self._ops = {name: tf.group(variables[name].assign(feed)) for name, feed in self._feeds.items()}
 
-    def assign(self, session: Any, values: Arrays) -> None:
+    def assign(self, session: tf.Session, values: Arrays) -> None:
         for batch in batches({name: self._feeds[name] for name in values}):
             session.run([self._ops[name] for name in batch], {feed: values[name] for name, feed in batch.items()})
 
 
-def non_finite(values: Arrays) -> List[str]:
-    """The names of the arrays that hold a NaN or an infinity."""
-    floats = {name: value for name, value in values.items() if tf.as_dtype(np.asarray(value).dtype).is_floating}
-    return [name for name, value in floats.items() if not np.isfinite(np.asarray(value, np.float32)).all()]
-
-
-def _restore(session: Any, checkpoint: Checkpoint, variables: Dict[str, Any]) -> None:
+def _restore(session: tf.Session, checkpoint: Checkpoint, variables: Dict[str, tf.Variable]) -> None:
     assigner = Assigner(variables)
     for batch in batches(variables):
         values = read_weights(checkpoint.prefix, batch)
@@ -69,7 +63,7 @@ def _restore(session: Any, checkpoint: Checkpoint, variables: Dict[str, Any]) ->
         assigner.assign(session, values)
 
 
-def _imported_weights(model: Model, mode: Mode, variables: Dict[str, Any]) -> Arrays:
+def _imported_weights(model: Model, mode: Mode, variables: Dict[str, tf.Variable]) -> Arrays:
     source = model.config["init_checkpoint"]
     offered = model.initial_weights({name: tuple(variable.shape.as_list()) for name, variable in variables.items()})
     # These count the steps of the run that wrote them, and a new run starts at step 0.
@@ -95,7 +89,7 @@ def _imported_weights(model: Model, mode: Mode, variables: Dict[str, Any]) -> Ar
     return loaded
 
 
-def _check_shapes(values: Arrays, variables: Dict[str, Any], source: str) -> None:
+def _check_shapes(values: Arrays, variables: Dict[str, tf.Variable], source: str) -> None:
     for name, value in values.items():
         found, wanted = list(np.shape(value)), variables[name].shape.as_list()
         if found != wanted:

@@ -13,7 +13,7 @@ from pipestages.run.storage.checkpoints import Checkpoints, read_checkpoint
 # Saves step 2 in place of step 1, and is killed just before the n-th call that changes the disk.
 KILLED_WHILE_SAVING = """
 import os, pathlib, sys
-from pipestages.run.checkpoints import Checkpoints
+from pipestages.run.storage.checkpoints import Checkpoints
 
 for moment in range(100):
     folder = pathlib.Path(sys.argv[1], str(moment))

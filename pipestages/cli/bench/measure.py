@@ -11,7 +11,6 @@ from typing import Any, Dict, Generator, Mapping, Sequence, Tuple
 
 import numpy as np
 
-import pipestages as ps
 from pipestages.base.failures import RunFailed
 from pipestages.cli.bench.runs import Settings
 from pipestages.core.backends import choose_backend
@@ -21,7 +20,7 @@ from pipestages.run.loop import TrainingLoop
 from pipestages.run.model import Mode, Model
 from pipestages.run.runner import Runner, fresh_graph
 from pipestages.run.saved_plan import ensure_plan
-from pipestages.run.weights import initialise, non_finite
+from pipestages.run.storage.saving import non_finite
 from pipestages.tfcompat import tf
 
 # Each call into TensorFlow, as the samples that it took and what it gave.
@@ -82,9 +81,7 @@ def _inference_calls(model: Model, mode: Mode) -> _Calls:
         raise UserError(f"The config names no examples for {mode.value}. Name some, or set generated_data.")
     runner = Runner(model, mode)
     runner.build(examples.dataset.repeat().batch(model.config["micro_batch_size"], drop_remainder=True))
-    with ps.Session() as session:
-        initialise(session, model, mode, None)
-        session.run(runner.initializer)
+    with runner.open() as session:
         while True:
             yield runner.global_batch_size, runner.call(session)
 

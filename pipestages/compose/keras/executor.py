@@ -1,5 +1,6 @@
 """The graph and the session in which one mode of a Keras model runs."""
 
+import functools
 import itertools
 from typing import Any, Dict, Iterable, Iterator, List, NamedTuple
 
@@ -12,14 +13,14 @@ from pipestages.compose.keras.mirror import key
 from pipestages.compose.keras.options import Options
 from pipestages.compose.keras.passes import Mode, Pass
 from pipestages.core.pipeline import pipeline
-from pipestages.core.queues import InfeedQueue, OutfeedQueue
+from pipestages.core.queues import InfeedQueue
+from pipestages.driver import Driver, EndOfData
 from pipestages.session import Session
 from pipestages.tfcompat import nest, tf
 
 
 class _Pipeline(NamedTuple):
-    op: tf.Operation
-    results: List[tf.Tensor]
+    driver: Driver
     replicas: int
 
 
@@ -54,8 +55,7 @@ class Executor:
         outputs: List[List[Any]] = []
         try:
             for group in self._groups(iter(micro_batches)):
-                session.set_step(step + len(outputs) // self._options.step_size)
-                outputs += self._run_group(group)
+                outputs += self._run_group(group, step + len(outputs) // self._options.step_size)
         finally:  # after an error or Ctrl-C too, the model holds the steps that were complete
             self._pending.clear()
             keras.write(self._changed, self._mirror.fetch(session, self._changed))
@@ -77,9 +77,7 @@ class Executor:
         arguments = dict(keywords, **pipeline_arguments(network, self._assignment, training, replicas))
         last = arguments["computational_stages"][-1]
         arguments["computational_stages"][-1] = _serialized(last) if self._pass.mode is Mode.PREDICT else last
-        outfeed = OutfeedQueue(backend="engine")
-        op = pipeline(**arguments, infeed_queue=self._infeed, outfeed_queue=outfeed)
-        return _Pipeline(op, outfeed.dequeue(), replicas)
+        return _Pipeline(Driver(functools.partial(pipeline, **arguments), self._infeed), replicas)
 
     def _groups(self, micro_batches: Iterator[MicroBatch]) -> Iterator[List[MicroBatch]]:
         """The micro-batches of each call into TensorFlow: whole steps, and at the end perhaps a short one."""
@@ -87,21 +85,23 @@ class Executor:
             whole = len(group) - len(group) % self._options.step_size
             yield from filter(None, [group[:whole], group[whole:]])
 
-    def _run_group(self, group: List[MicroBatch]) -> List[List[Any]]:
+    def _run_group(self, group: List[MicroBatch], step: int) -> List[List[Any]]:
         session, self._pending[:] = self._session, group
-        chosen = self._short if len(group) < self._options.step_size else self._whole
-        before = self._mirror.fetch(session, self._tallies) if chosen.replicas > 1 else []
-        session.run(self._infeed.initializer, {self._pending_count: len(group)})
+        driver, replicas = self._short if len(group) < self._options.step_size else self._whole
+        before = self._mirror.fetch(session, self._tallies) if replicas > 1 else []
+        driver.start(session, step, {self._pending_count: len(group)})
         try:
-            session.run(chosen.op, {self._count: min(len(group), self._options.step_size)})
-        except tf.errors.OutOfRangeError:
+            results = driver.call(session, {self._count: min(len(group), self._options.step_size)})
+        except EndOfData as end:
             if len(group) == self._options.run_size:  # otherwise there were just fewer steps than `repeat_count`
                 raise
-        finally:
-            results = session.run(chosen.results)
-        if chosen.replicas > 1:  # the engine averages what replicas write, but a metric's tallies add up
+            results = end.outputs
+        except BaseException:
+            driver.drain(session)  # the session is used again
+            raise
+        if replicas > 1:  # the engine averages what replicas write, but a metric's tallies add up
             after = self._mirror.fetch(session, self._tallies)
-            self._mirror.assign(session, self._tallies, [b + chosen.replicas * (a - b) for a, b in zip(after, before)])
+            self._mirror.assign(session, self._tallies, [b + replicas * (a - b) for a, b in zip(after, before)])
             results = [result.reshape(len(group), *result.shape[2:]) for result in results]
         return [[result[index] for result in results] for index in range(len(group))]
 

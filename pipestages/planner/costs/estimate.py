@@ -1,10 +1,12 @@
 """Layer costs from the shapes of the forward pass. Nothing runs, so it suits a model that this machine cannot hold."""
 
-from typing import Any, Callable, Dict, List, Mapping, Sequence
+import functools
+from typing import Any, Callable, Dict, List, Sequence
 
 import numpy as np
 
 from pipestages import engine
+from pipestages.core.plain import call_stages
 from pipestages.graph.costs import BYTES_PER_SECOND, FLOPS, arithmetic
 from pipestages.planner.costs.footprint import VIEWS, Footprint
 from pipestages.planner.search.plans import Profile
@@ -18,14 +20,12 @@ _LINEAR |= {"Shape", "Slice", "StridedSlice", "Split", "Pack", "Unpack", "Gather
 
 
 def estimate(
-    names: Sequence[str], stages: Sequence[Callable[..., Any]], inputs: Sequence[Any], dataset: Any
+    names: Sequence[str], stages: Sequence[Callable[..., Any]], inputs: Sequence[Any], dataset: tf.data.Dataset
 ) -> Profile:
     """Calls each stage once in the default graph, and counts it as one layer."""
     types, shapes = tf.data.get_output_types(dataset), tf.data.get_output_shapes(dataset)
     element = nest.map_structure(tf.placeholder, types, shapes)
-    keywords = dict(element) if isinstance(element, Mapping) else {}
-    arguments = [*map(tf.convert_to_tensor, inputs), *([] if keywords else _spread(element))]
-    layer_of = _call_in_turn(stages, arguments, keywords)
+    layer_of = _stage_of_each_op(stages, inputs, element)
     varying = {tensor.op for tensor in nest.flatten(element)}
     for op in layer_of:
         if op.type != "Shape" and any(tensor.op in varying for tensor in op.inputs):
@@ -43,20 +43,20 @@ def estimate(
     return Profile(layers, update, footprint.ties, measured=False)
 
 
-def _call_in_turn(stages: Sequence[Callable[..., Any]], arguments: Any, keywords: Any) -> Dict[tf.Operation, int]:
-    """The stage that made each op. A model with split points makes those of several stages in one call."""
+def _stage_of_each_op(stages: Sequence[Callable[..., Any]], inputs: Any, element: Any) -> Dict[tf.Operation, int]:
+    """Calls the stages. A model with split points makes the ops of several stages in one call."""
     graph = tf.get_default_graph()
     layer_of: Dict[tf.Operation, int] = {}
     starts: List[int] = []
     context = engine.TraceContext(graph, 1, start_next_stage=lambda: starts.append(len(graph.get_operations())))
-    for layer, stage in enumerate(stages):
+
+    def call(_layer: int, *arguments: Any, **keywords: Any) -> Any:
         starts[:] = [len(graph.get_operations())]
         with engine.tracing(context):
-            arguments, keywords = _spread(stage(*arguments, **keywords)), {}
+            outputs = stages[_layer](*arguments, **keywords)
         for ahead, first in enumerate(starts):
-            layer_of.update(dict.fromkeys(graph.get_operations()[first:], layer + ahead))
+            layer_of.update(dict.fromkeys(graph.get_operations()[first:], _layer + ahead))
+        return outputs
+
+    call_stages([functools.partial(call, layer) for layer in range(len(stages))], inputs, element)
     return layer_of
-
-
-def _spread(values: Any) -> List[Any]:
-    return list(values) if isinstance(values, (list, tuple)) else [values]
