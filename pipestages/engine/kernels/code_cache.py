@@ -18,13 +18,8 @@ def use_code_cache() -> None:
     """TensorFlow reads its flags once, when it first looks at the devices. After that, this has no effect."""
     root, flags = machine.cache_folder(), os.environ.get(_FLAGS, "")
     # Older releases end the process at a flag that they do not know. Flags may also be the name of a file.
-    if (
-        root is None
-        or not COMPILES_FUNCTIONS
-        or _FLAG in flags
-        or flags.strip()[:2] not in ("", "--")
-        or "'" in str(root)
-    ):
+    can_add = COMPILES_FUNCTIONS and _FLAG not in flags and flags.strip()[:2] in ("", "--")
+    if root is None or not can_add or "'" in str(root):
         return
     folder = root.resolve() / "compiled" / machine.digest(machine.processor(), machine.gpus(), tf.__version__)
     with contextlib.suppress(OSError):  # then there is no cache, whereas XLA would fail the run

@@ -94,8 +94,11 @@ def _device_of(op: tf.Operation) -> Optional[str]:
 
 def _is_in_reach(variable: tf.Operation, device: str) -> bool:
     dtype = variable.get_attr("dtype")  # TensorFlow keeps variables of other dtypes on the host, or may
-    stays = dtype.is_floating or (bool(device) and dtype == tf.int64)
-    return stays and variable.device == device and tf.TensorShape(variable.get_attr("shape")).is_fully_defined()
+    return (
+        dtype.is_floating
+        and variable.device == device
+        and tf.TensorShape(variable.get_attr("shape")).is_fully_defined()
+    )
 
 
 def _has_work(ops: List[tf.Operation]) -> bool:

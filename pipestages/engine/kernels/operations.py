@@ -40,7 +40,9 @@ CONTRACTIONS = _names(
     """
 )
 # TensorFlow checks their indices, and `buffers.index_checks` does so for the compiled forms in segments.
-INDEXED = _names("GatherV2 SparseSoftmaxCrossEntropyWithLogits UnsortedSegmentSum")
+INDEXED = _names(
+    "GatherNd GatherV2 SparseSoftmaxCrossEntropyWithLogits TensorScatterAdd TensorScatterSub UnsortedSegmentSum"
+)
 VARIABLE_ACCESSES = _names(
     """
     AssignAddVariableOp AssignSubVariableOp AssignVariableOp ReadVariableOp ResourceApplyAdagrad ResourceApplyAdam
@@ -50,10 +52,9 @@ VARIABLE_ACCESSES = _names(
 _OTHERS = _names(
     """
     All Any ArgMax ArgMin BiasAddGrad BroadcastGradientArgs BroadcastTo ConcatOffset ConcatV2 Const Cumsum
-    DepthToSpace DynamicStitch Fill InvertPermutation L2Loss LogSoftmax MatrixBandPart Max Mean Min NoOp OneHot Pack
-    Pad PadV2 Prod Range ReverseV2 Slice Softmax SoftmaxCrossEntropyWithLogits SpaceToDepth Split SplitV
-    StatelessRandomUniformFullIntV2 StridedSlice StridedSliceGrad Sum Tile Transpose Unpack
-    XlaOptimizationBarrier
+    DepthToSpace DynamicStitch Fill IdentityN InvertPermutation L2Loss LogSoftmax MatrixBandPart Max Mean Min NoOp
+    OneHot Pack Pad PadV2 Prod Range ReverseV2 Slice Softmax SoftmaxCrossEntropyWithLogits SpaceToDepth Split SplitV
+    StatelessRandomUniformFullIntV2 StridedSlice StridedSliceGrad Sum Tile Transpose Unpack XlaOptimizationBarrier
     """
 )
 COMPILABLE = VIEWS | ELEMENTWISE | SHAPES | CONTRACTIONS | INDEXED | VARIABLE_ACCESSES | _OTHERS
@@ -124,7 +125,12 @@ def _hides_no_error(op: tf.Operation) -> bool:
         return divisor is not None and bool((divisor > 0).all()) and has_xla_form(op)
     if op.type == "GatherV2" and (tf.get_static_value(op.inputs[2]) is None or op.inputs[0].shape.rank is None):
         return False
-    return has_xla_form(op)
+    if (
+        op.type in ("GatherNd", "TensorScatterAdd", "TensorScatterSub")
+        and not op.inputs[1].shape[-1:].is_fully_defined()
+    ):
+        return False
+    return has_xla_form(op) and not ("bad_indices_policy" in op.node_def.attr and op.get_attr("bad_indices_policy"))
 
 
 def _static_inputs(op: tf.Operation) -> List[tf.Tensor]:

@@ -94,7 +94,8 @@ class Copier:
             return [self._seeder.compiled_uniform(op, inputs[0], self._base_seed())]
         if op.type == "Identity" and tfcompat.is_ref(inputs[0]):
             return [tf.raw_ops.DeepCopy(x=inputs[0])]  # it would share the buffer that the update changes
-        return inputs if op.type in _PASS_THROUGH and not waits and self._flow.rates[op] is not Rate.UPDATE else []
+        passes = op.type in _PASS_THROUGH or (op.type == "IdentityN" and self.region.is_compiling)
+        return inputs if passes and not waits and self._flow.rates[op] is not Rate.UPDATE else []
 
     def remake(self, op: tf.Operation, inputs: List[tf.Tensor]) -> tf.Operation:
         """An op like `op` on these inputs. Unlike `copy`, it does not stand for `op` from then on."""

@@ -15,6 +15,7 @@ All that steers a loop is int32, which TensorFlow keeps in the host's memory eve
 from typing import Any, Dict, List, Sequence, Tuple
 
 from pipestages.engine.analyse.dataflow import Dataflow
+from pipestages.engine.buffers.collectors import SumCollector
 from pipestages.engine.buffers.micro_batch import MicroBatch
 from pipestages.engine.kernels.compiler import Compiler
 from pipestages.engine.lower.copier import Copier
@@ -176,7 +177,10 @@ class DeviceLoops:
             done.append(resources.mergers[key].add(copier, at, done))
         if resources.weight and weight is not None and key.kind is Kind.F:
             done.append(resources.weight.add([Term(tf.reshape(weight, []))], at))
-        done += [resources.outfeeds[enqueue].put(copier.values(enqueue.tensors), at) for enqueue in segment.enqueues]
+        for enqueue in segment.enqueues:
+            outfeed, values = resources.outfeeds[enqueue], copier.values(enqueue.tensors)
+            with copier.region.compiling(self._in_flight == 1 and isinstance(outfeed, SumCollector)):
+                done.append(outfeed.put(values, at))
         if segment.latest:
             done.append(resources.latest[key].put(copier.values(segment.latest), at))
         if segment.joins:

@@ -74,9 +74,11 @@ def _terms(gradient: Any) -> List[Term]:
     op = tensor.op
     if op.type == "AddN":
         return [term for summand in op.inputs for term in _terms(summand)]
-    if op.type == "UnsortedSegmentSum" and op.inputs[1].shape.rank == 1:
-        kept = tf.where_v2(op.inputs[1] >= 0)[:, 0]  # this op drops negative rows; a scatter would refuse them
-        return [Term(tf.gather(op.inputs[0], kept), tf.gather(op.inputs[1], kept))]
+    if op.type == "UnsortedSegmentSum" and op.inputs[1].shape.rank == 1 and tensor.shape.rank:
+        # This op drops negative rows, which a scatter would refuse. Zeros in their place keep the shapes fixed.
+        values, rows = op.inputs[0], op.inputs[1]
+        is_kept = tf.reshape(rows >= 0, [-1] + [1] * (tensor.shape.rank - 1))
+        return [Term(tf.where_v2(is_kept, values, tf.zeros([], values.dtype)), tf.maximum(rows, 0))]
     return [Term(tensor)]
 
 

@@ -76,7 +76,7 @@ def test_the_large_transformer_takes_at_most_100_ops_for_each_micro_batch():
         counted = ops_run(session, losses)
     assert sum(counted.values()) / workload.count <= 100
     assert counted[CALL] == 4 * workload.count + 2  # each stage's F and BW; the casts; the update
-    assert counted["AssignAddVariableOp"] == workload.count  # the outfeed's
+    assert not counted["AssignAddVariableOp"]
     assert counted["Cast"] <= 2
 
 
