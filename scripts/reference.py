@@ -135,6 +135,12 @@ def _prose(text: str) -> str:
     return "".join(parts)
 
 
+class _Source(str):
+    """Text that a signature prints without quotes."""
+
+    __repr__ = str.__str__
+
+
 def _literal(value: Any) -> str:
     """A default as a program would spell it, the same on every Python and TensorFlow."""
     if isinstance(value, enum.Enum):
@@ -153,7 +159,7 @@ def _parameters(entry: Entry) -> List[inspect.Parameter]:
     plain = []
     for one in entry.parameters:
         text = _literal(made.get(one.name, one.default))
-        default = one.empty if one.default is one.empty else type("Literal", (), {"__repr__": lambda _, t=text: t})()
+        default = one.empty if one.default is one.empty else _Source(text)
         plain.append(one.replace(annotation=one.empty, default=default))
     return plain
 

@@ -1,18 +1,20 @@
-"""Every Python example in the README and the docs runs, and every link between them leads somewhere."""
+"""Every Python example in the README, CONTRIBUTING.md and the docs runs, and every link between them leads somewhere."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
+from pipestages.cli.main import main
 from pipestages.tfcompat import tf
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
@@ -24,12 +26,25 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(compile(example, str(page), "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_tutorials_commands_work_on_its_files(tmp_path, monkeypatch, no_loss_curve):
+    page = ROOT / "docs" / "tutorial.md"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("wave_model.py").write_text(examples(page)[0] + examples(page)[-1], encoding="utf-8")
+    Path("wave.yml").write_text(*examples(page, "yaml"), encoding="utf-8")
+    (commands,) = examples(page, "sh")
+    assert [main(command.split()[1:]) for command in commands.splitlines()] == [0, 0]
+    assert {"cuts.json", "verify.json", "ckpt-20"} <= {path.name for path in Path("runs/wave").iterdir()}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    names = [page.name for page in (ROOT / "docs").glob("*.md") if page.name != "index.md"]  # the site's home page
+    assert [name for name in names if f"(docs/{name})" not in readme] == []

@@ -52,7 +52,7 @@ class CrossReplicaOptimizer(OptimizerWrapper):
         >>> optimizer = ps.CrossReplicaOptimizer(tf.train.GradientDescentOptimizer(1.0))
         >>> infeed = ps.InfeedQueue(tf.data.Dataset.from_tensor_slices([2.0, 4.0]))  # one element for each replica
         >>> op = ps.pipeline(
-        ...     [lambda x: x * weight], 1, infeed_queue=infeed, replicas=2,
+        ...     [lambda x: x * weight], 1, infeed_queue=infeed, outfeed_queue=ps.OutfeedQueue(), replicas=2,
         ...     optimizer_function=lambda loss: ps.OptimizerFunctionOutput(optimizer, loss))
         >>> with ps.Session() as session:
         ...     _ = session.run([weight.initializer, infeed.initializer])

@@ -86,7 +86,8 @@ def pipeline(
         inputs: a value, or a list of them, for the first stage. They are evaluated once per run. None is none.
         infeed_queue: the `InfeedQueue` that gives an element for each micro-batch. With None the first stage gets only
             `inputs`.
-        outfeed_queue: the `OutfeedQueue` that receives the last stage's outputs. With None nothing is outfed.
+        outfeed_queue: the `OutfeedQueue` that receives the last stage's outputs. It may be None only if there are
+            none to outfeed.
         optimizer_function: a function from the last stage's outputs to an `OptimizerFunctionOutput`. If the update uses
             a forward value, it gets the last micro-batch's. With None the pipeline infers.
         device_mapping: the logical device of each stage, in any order and with repeats; a list of them for a concurrent
