@@ -5,6 +5,7 @@ import codecs
 import collections
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,13 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         file.write("new")
         raise KeyboardInterrupt
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
+
+
+def test_the_architecture_page_names_files_that_exist_and_the_rooms_in_the_order_that_ci_holds():
+    package = Path(ps.__file__).parent
+    page = (package.parent / "docs" / "architecture.md").read_text(encoding="utf-8")
+    places = (package.parent, package, package / "engine")
+    assert [name for name in re.findall(r"`(\w+/[\w/.]+)`", page) if not any((p / name).exists() for p in places)] == []
+    rows = page.partition("| Room |")[2].partition("\n\n")[0].splitlines()[2:]
+    layers = re.search(r'"__main__",(.*?)\]', (package.parent / "pyproject.toml").read_text(), re.DOTALL).group(1)
+    assert [name for row in rows for name in re.findall(r"\w+", row.split("|")[1])] == re.findall(r"\w+", layers)

@@ -7,7 +7,7 @@ from pathlib import Path
 from google.protobuf import empty_pb2, message
 
 from pipestages.base import machine
-from pipestages.tfcompat import COMPILES_FUNCTIONS, tf
+from pipestages.tfcompat import VERSION, tf
 
 _FLAGS, _FLAG = "TF_XLA_FLAGS", "--tf_xla_persistent_cache_directory"
 _LARGEST = 1 << 30  # bytes
@@ -17,8 +17,8 @@ _CHECKED = "checked"  # a file whose time is that of the last check
 def use_code_cache() -> None:
     """TensorFlow reads its flags once, when it first looks at the devices. After that, this has no effect."""
     root, flags = machine.cache_folder(), os.environ.get(_FLAGS, "")
-    # Older releases end the process at a flag that they do not know. Flags may also be the name of a file.
-    can_add = COMPILES_FUNCTIONS and _FLAG not in flags and flags.strip()[:2] in ("", "--")
+    # The cache of 2.15 fails every run that reads CPU code from it. Flags may also be the name of a file.
+    can_add = VERSION >= (2, 22) and _FLAG not in flags and flags.strip()[:2] in ("", "--")
     if root is None or not can_add or "'" in str(root):
         return
     folder = root.resolve() / "compiled" / machine.digest(machine.processor(), machine.gpus(), tf.__version__)

@@ -170,9 +170,10 @@ def test_a_bad_index_names_its_stage_and_leaves_the_step_undone(use, phrase, ker
         lambda x, n: tf.slice([x, x], [n], [1]),
         lambda x, n: tf.stack([x, x])[n],
         lambda x, n: tf.gather_nd([x, x], [[n]]),
+        lambda x, n: tf.tensor_scatter_nd_add([[x] * 9] * 2, [[n, 0]], [x]),
         lambda x, n: tf.pow(2, 1 - n),
     ],
-    ids=["segments", "slice", "item", "gather_nd", "power"],
+    ids=["segments", "slice", "item", "gather_nd", "scatter", "power"],
 )
 def test_other_values_that_xla_would_let_by_still_raise(stage):
     with pytest.raises(tf.errors.InvalidArgumentError):

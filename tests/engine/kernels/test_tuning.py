@@ -122,7 +122,7 @@ def quick_trials(monkeypatch, caplog):
 def test_real_trials_take_no_data_and_change_no_state(quick_trials, model):
     case = Case(model, replicas=2, options={"expected_steps": LONG, "devices": ["/CPU:0", "/CPU:1"]})
     assert_same(run_pipelined(case), run_plain(case))
-    assert quick_trials() >= 3
+    assert quick_trials() >= 3 or model is models.loop  # whose outputs have no fixed shape to imitate
 
 
 @timed
