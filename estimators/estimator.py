@@ -29,12 +29,38 @@ class IPUPipelineEstimator(BaseEstimator):
     Args:
         model_fn: may take `mode`, `params` and `config`, and returns an `IPUPipelineEstimatorSpec`. The data goes
             to its first stage.
-        model_dir: for checkpoints and summaries. Training resumes from the newest checkpoint there.
+        model_dir: the folder for checkpoints and summaries. Training resumes from the newest checkpoint there. None
+            takes the config's, or else a temporary one.
+        config: an `estimators.RunConfig`. It is required.
+        params: a dict for the `params` argument of `model_fn` and of each `input_fn`. None is an empty one.
         warm_start_from: where the weights come from while `model_dir` has no checkpoint: a checkpoint, its folder, a
-            `WarmStartSettings`, or a dict of the keywords of `tf.train.warm_start`.
+            `WarmStartSettings`, or a dict of the keywords of `tf.train.warm_start`. None leaves them to the
+            initializers.
 
     Attributes:
         backend: as for `pipeline()`.
+
+    Example:
+        >>> import estimators
+        >>> import tensorflow.compat.v1 as tf
+        >>> def scale(x):
+        ...     return x * tf.get_variable("a", initializer=1.0)
+        >>> def shift(x):
+        ...     return x + tf.get_variable("b", initializer=0.0)
+        >>> model_fn = estimators.make_model_fn(
+        ...     [scale, shift],
+        ...     loss=lambda y, labels: tf.reduce_mean(tf.square(y - labels)),
+        ...     optimizer=tf.train.GradientDescentOptimizer,
+        ...     learning_rate=0.1,
+        ...     gradient_accumulation_count=4,
+        ... )
+        >>> def input_fn():
+        ...     return tf.data.Dataset.from_tensors(([1.0], [3.0])).repeat()
+        >>> config = estimators.RunConfig(estimators.IPURunConfig(iterations_per_loop=40, num_shards=2))
+        >>> estimator = estimators.IPUPipelineEstimator(model_fn, "model", config)
+        >>> estimator = estimator.train(input_fn, steps=80)
+        >>> round(float(estimator.get_variable_value("a")), 2)
+        2.0
     """
 
     backend: Optional[str] = None
@@ -74,15 +100,25 @@ class IPUPipelineEstimator(BaseEstimator):
         max_steps: Optional[int] = None,
         saving_listeners: Optional[Sequence[tf.train.CheckpointSaverListener]] = None,
     ) -> "IPUPipelineEstimator":
-        """Train for `steps` more steps, or until the global step is `max_steps` or more. The dataset starts afresh."""
+        """Train the model from its newest checkpoint, and return the estimator. The dataset starts afresh.
+
+        Args:
+            input_fn: returns a `tf.data.Dataset` of micro-batches. It may take `mode`, `params` and `config`.
+            hooks: `SessionRunHook`s, which fire once in each `Session.run`.
+            steps: how many more steps to train, a multiple of `iterations_per_loop`. Give this or `max_steps`.
+            max_steps: train until the global step is this or more.
+            saving_listeners: `CheckpointSaverListener`s, which are called around each checkpoint.
+        """
         if (steps is None) == (max_steps is None):
             raise ValueError("Training needs either `steps` or `max_steps`, and not both.")
         checkpoint = self.latest_checkpoint()
         if steps is not None:
-            self._check_steps(steps)
-        elif whole_number("max_steps", max_steps, 1) <= (self.get_variable_value("global_step") if checkpoint else 0):
-            log.info("There is nothing to train: the checkpoint has reached max_steps.")
-            return self
+            steps = self._checked_steps(steps)
+        else:
+            max_steps = whole_number("max_steps", max_steps, 1)
+            if checkpoint and max_steps <= self.get_variable_value("global_step"):
+                log.info("There is nothing to train: the checkpoint has reached max_steps.")
+                return self
         saves = self.config.save_checkpoints_steps or self.config.save_checkpoints_secs
         if saving_listeners and not saves:
             raise ValueError("saving_listeners need checkpoints: set save_checkpoints_steps or save_checkpoints_secs.")
@@ -104,10 +140,18 @@ class IPUPipelineEstimator(BaseEstimator):
         checkpoint_path: Optional[str] = None,
         name: Optional[str] = None,
     ) -> Dict[str, Any]:
-        """The metrics over `steps` steps, with the checkpoint's `global_step`. They also go to `eval_dir(name)`."""
+        """Evaluate the model, and return a dict of its metrics and the checkpoint's `global_step`.
+
+        Args:
+            input_fn: as for `train`. Its micro-batches must have one static shape.
+            steps: how many steps to evaluate, a multiple of `iterations_per_loop`. It is required.
+            hooks: `SessionRunHook`s, which fire once in each `Session.run`.
+            checkpoint_path: a checkpoint, or a folder of them. None takes the newest in `model_dir`.
+            name: tells several evaluations apart. The metrics are written to `eval_dir(name)`.
+        """
         if steps is None:
             raise ValueError("Evaluation needs `steps`.")
-        self._check_steps(steps)
+        steps = self._checked_steps(steps)
         with self._graph():
             spec, loop = self._loop(input_fn, ModeKeys.EVAL)
             values, update = modes.metric_ops(spec.eval_metrics_fn, loop.outputs)
@@ -131,13 +175,19 @@ class IPUPipelineEstimator(BaseEstimator):
         yield_single_examples: bool = True,
         num_predictions: Optional[int] = None,
     ) -> Iterator[Any]:
-        """Predictions, in order, until there are `num_predictions` or the data ends.
+        """Yield the model's predictions, in the data's order.
 
-        Each is for one example, or without `yield_single_examples` for one micro-batch. With replicas each is a level
-        higher: for one micro-batch, or for one on every replica.
+        Args:
+            input_fn: as for `train`. Its micro-batches must have one static shape.
+            predict_keys: which entries to keep, if the last stage returns a dict. None keeps all.
+            hooks: `SessionRunHook`s, which fire once in each `Session.run`.
+            checkpoint_path: a checkpoint, or a folder of them. None takes the newest in `model_dir`.
+            yield_single_examples: whether each prediction is for one example, or else for one micro-batch. With
+                replicas each is a level higher: for one micro-batch, or for one on every replica.
+            num_predictions: stop after so many. None goes on until the data ends.
         """
         if num_predictions is not None:
-            whole_number("num_predictions", num_predictions, 0)
+            num_predictions = whole_number("num_predictions", num_predictions, 0)
         with self._graph():
             spec, loop = self._loop(input_fn, ModeKeys.PREDICT)
             outputs = modes.predictions(loop.outputs, predict_keys)
@@ -152,9 +202,14 @@ class IPUPipelineEstimator(BaseEstimator):
         as_text: bool = False,
         checkpoint_path: Optional[str] = None,
     ) -> bytes:
-        """Write the unpipelined prediction model into a new folder of `export_dir_base`, and return that.
+        """Export the prediction stages as an unpipelined SavedModel, and return its folder.
 
-        `serving_input_receiver_fn` returns a placeholder, a dict of them, or a `ServingInputReceiver`.
+        Args:
+            export_dir_base: the folder in which each export gets a folder, named by the time.
+            serving_input_receiver_fn: returns a placeholder, a dict of them, or a `ServingInputReceiver`.
+            assets_extra: files to copy into `assets.extra`, as a dict from the new name to the present path.
+            as_text: whether to write the graph as text.
+            checkpoint_path: a checkpoint, or a folder of them. None takes the newest in `model_dir`.
         """
         checkpoint = self._checkpoint(checkpoint_path)
         if not checkpoint:
@@ -167,7 +222,7 @@ class IPUPipelineEstimator(BaseEstimator):
             return export.write_version(base, checkpoint, inputs, outputs, assets_extra, as_text)
 
     def _assert_members_are_not_overridden(self) -> None:
-        """`tf.estimator` forbids what this class is for."""
+        """Switches off the check by which `tf.estimator` forbids overriding `train`, `evaluate` and `predict`."""
 
     @contextlib.contextmanager
     def _graph(self) -> Iterator[None]:
@@ -213,10 +268,11 @@ class IPUPipelineEstimator(BaseEstimator):
                 )
         return dataset
 
-    def _check_steps(self, steps: int) -> None:
-        length = self.config.ipu_run_config.iterations_per_loop
-        if whole_number("steps", steps, 1) % length:
+    def _checked_steps(self, steps: int) -> int:
+        steps, length = whole_number("steps", steps, 1), self.config.ipu_run_config.iterations_per_loop
+        if steps % length:
             raise ValueError(f"steps ({steps}) must be a multiple of iterations_per_loop ({length}).")
+        return steps
 
     def _checkpoint(self, checkpoint_path: Any) -> Optional[str]:
         """The checkpoint named, or the newest in the folder named, or the newest in `model_dir`."""

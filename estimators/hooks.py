@@ -112,7 +112,7 @@ class Checkpointer(tf.train.SessionRunHook):
             listener.end(session, self._counter.step)
 
     def _save(self, session: tf.Session, write: bool = True) -> bool:
-        """Whether a listener asked to stop."""
+        """Saves, and returns whether a listener asked to stop."""
         step = self._counter.step
         self._timer.update_last_triggered_step(step)
         spoilt = non_finite_variables(session, self._weights)

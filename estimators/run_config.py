@@ -19,7 +19,7 @@ class _Settings(NamedTuple):
 
 
 class IPURunConfig(_Settings):
-    """The pipeline's part of a `RunConfig`.
+    """The settings for an estimator's pipeline, which are part of its `RunConfig`.
 
     Args:
         iterations_per_loop: steps in one `Session.run`. Hooks fire, and the global step moves, once per run.
@@ -28,7 +28,7 @@ class IPURunConfig(_Settings):
         num_replicas: copies of the pipeline.
         num_shards: devices in each replica, which on IPUs is a power of two. The pipeline must use more than half.
         ordinal: which of the TensorFlow devices in `ipu_options` to use.
-        prefetch_depth: as for `InfeedQueue`.
+        prefetch_depth: how many elements to have ready. None takes the default of `InfeedQueue`.
     """
 
     __slots__ = ()
@@ -44,14 +44,20 @@ class IPURunConfig(_Settings):
     ) -> "IPURunConfig":
         loop = whole_number("iterations_per_loop", iterations_per_loop, 1)
         replicas, shards = whole_number("num_replicas", num_replicas, 1), whole_number("num_shards", num_shards, 1)
-        _check_selection(ipu_options, replicas, shards, whole_number("ordinal", ordinal, 0))
+        ordinal = whole_number("ordinal", ordinal, 0)
+        _check_selection(ipu_options, replicas, shards, ordinal)
         return super().__new__(cls, loop, ipu_options, replicas, shards, ordinal, prefetch_depth)
 
 
 class RunConfig(BaseRunConfig):
     """`tf.estimator.RunConfig` with an `IPURunConfig`.
 
-    `master` is the session's target. Without one, this joins the cluster that TF_CONFIG or Slurm describes, if any.
+    Args:
+        ipu_run_config: the pipeline's settings. None is `IPURunConfig()`.
+        master: the session's target. With None, this joins the cluster that TF_CONFIG or Slurm describes, if any.
+        **kwargs: the stock settings: `model_dir`, `tf_random_seed`, `session_config`, `save_summary_steps`,
+            `save_checkpoints_steps`, `save_checkpoints_secs`, `keep_checkpoint_max`, `keep_checkpoint_every_n_hours`
+            and `log_step_count_steps`. Distribution strategies are refused.
     """
 
     def __init__(self, ipu_run_config: Optional[IPURunConfig] = None, master: Optional[str] = None, **kwargs: Any):
@@ -74,10 +80,12 @@ class RunConfig(BaseRunConfig):
 
     @property
     def ipu_run_config(self) -> IPURunConfig:
+        """The pipeline's settings."""
         return self._ipu_run_config
 
     @property
     def master(self) -> str:
+        """The session's target, or an empty string."""
         return self._target
 
 

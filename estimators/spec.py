@@ -5,6 +5,7 @@ from typing import Any, Callable, Dict, Iterable, NamedTuple, Optional, Sequence
 from estimators.stock import ModeKeys
 from pipestages.base.values import whole_number
 from pipestages.core.options import ReductionMethod
+from pipestages.core.spec import checked_count
 from pipestages.tfcompat import tf
 
 _SET_BY_THE_ESTIMATOR = (
@@ -35,14 +36,26 @@ class _Fields(NamedTuple):
 
 
 class IPUPipelineEstimatorSpec(_Fields):
-    """A pipeline for one mode. Keywords that are not described here are those of `pipeline()`, and go to it.
+    """The pipeline that a `model_fn` returns for one mode.
 
     Args:
-        eval_metrics_fn: gets the last stage's outputs for one run, each `[micro-batches, ...]`, on the host. It
-            returns a dict of `tf.metrics` pairs, with a plain tensor under "loss".
-        loss_accumulator_dtype: the dtype in which a step's losses are summed; by default their own.
+        mode: the member of `ModeKeys` that `model_fn` was given.
+        computational_stages: as for `pipeline()`. The first gets the dataset's elements, labels included.
+        gradient_accumulation_count: the micro-batches of one weight update, on each replica. Every mode needs it, or
+            its older name `pipeline_depth`.
+        eval_metrics_fn: needed to evaluate. It gets the last stage's outputs for one run, each `[micro-batches, ...]`,
+            on the host. It returns a dict of `tf.metrics` pairs, with a plain tensor under "loss".
+        optimizer_function: as for `pipeline()`. Needed to train.
+        device_mapping: as for `pipeline()`. None gives each stage a device of its own.
+        loss_accumulator_dtype: the dtype in which a step's losses are summed. None keeps their own.
+        training_hooks: `SessionRunHook`s for `train`, beside those that it is given.
+        evaluation_hooks: the same for `evaluate`.
+        prediction_hooks: the same for `predict`.
+        reduction_method: how the micro-batches' gradients are combined, as for `pipeline()`.
         count_gradient_accumulation_as_iterations: whether the estimator's steps are micro-batches, as from SDK 2.1,
             or weight updates, as before it.
+        **pipeline_op_kwargs: further keywords of `pipeline()`. The queues, the outfeed's settings, `repeat_count` and
+            `backend` are the estimator's, and are refused.
     """
 
     __slots__ = ()
@@ -56,9 +69,9 @@ class IPUPipelineEstimatorSpec(_Fields):
         optimizer_function: Optional[Callable[..., Any]] = None,
         device_mapping: Optional[Sequence[Any]] = None,
         loss_accumulator_dtype: Any = None,
-        training_hooks: Optional[Iterable[Any]] = None,
-        evaluation_hooks: Optional[Iterable[Any]] = None,
-        prediction_hooks: Optional[Iterable[Any]] = None,
+        training_hooks: Optional[Iterable[tf.train.SessionRunHook]] = None,
+        evaluation_hooks: Optional[Iterable[tf.train.SessionRunHook]] = None,
+        prediction_hooks: Optional[Iterable[tf.train.SessionRunHook]] = None,
         reduction_method: Any = ReductionMethod.SUM,
         count_gradient_accumulation_as_iterations: bool = True,
         **pipeline_op_kwargs: Any,
@@ -81,7 +94,7 @@ class IPUPipelineEstimatorSpec(_Fields):
         return super().__new__(cls, *model, loss_accumulator_dtype, *hooks, *counting, pipeline_op_kwargs)
 
 
-def checked_hooks(hooks: Optional[Iterable[Any]]) -> Tuple[tf.train.SessionRunHook, ...]:
+def checked_hooks(hooks: Optional[Iterable[tf.train.SessionRunHook]]) -> Tuple[tf.train.SessionRunHook, ...]:
     checked = tuple(hooks or ())
     for hook in checked:
         if not isinstance(hook, tf.train.SessionRunHook):
@@ -92,7 +105,4 @@ def checked_hooks(hooks: Optional[Iterable[Any]]) -> Tuple[tf.train.SessionRunHo
 def _count(count: Any, pipeline_depth: Any) -> int:
     if count is None and pipeline_depth is None:
         raise ValueError("`IPUPipelineEstimatorSpec` must contain `gradient_accumulation_count`, in every mode.")
-    checked = whole_number("gradient_accumulation_count", pipeline_depth if count is None else count, 1)
-    if pipeline_depth not in (None, checked):
-        raise ValueError(f"gradient_accumulation_count is {count} but pipeline_depth is {pipeline_depth}. Give one.")
-    return checked
+    return whole_number("gradient_accumulation_count", checked_count(count, pipeline_depth), 1)

@@ -4,12 +4,14 @@ import dataclasses
 import logging
 import os
 import tempfile
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional
 
 from pipestages.tfcompat import tf
 
 
 class _ModeKeys:
+    """The modes that a `model_fn` is called in: `TRAIN`, `EVAL` and `PREDICT`."""
+
     TRAIN = "train"
     EVAL = "eval"
     PREDICT = "infer"
@@ -24,7 +26,7 @@ class _RunConfig:
     save_summary_steps: Optional[int] = 100
     save_checkpoints_steps: Any = ...
     save_checkpoints_secs: Any = ...
-    session_config: Any = None
+    session_config: Optional[tf.ConfigProto] = None
     keep_checkpoint_max: Optional[int] = 5
     keep_checkpoint_every_n_hours: float = 10000
     log_step_count_steps: Optional[int] = 100
@@ -42,7 +44,11 @@ class _RunConfig:
                 raise ValueError(f"{name} must be 0 or more, not {value}.")
 
     def replace(self, **changes: Any) -> Any:
-        """A copy with these settings changed."""
+        """A copy of the config with some settings changed.
+
+        Args:
+            **changes: new values for the stock settings.
+        """
         if changes.get("save_checkpoints_steps") or changes.get("save_checkpoints_secs"):
             changes = {"save_checkpoints_steps": None, "save_checkpoints_secs": None, **changes}
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -65,15 +71,27 @@ class _Estimator:
         self.params = dict(params or {})
 
     def latest_checkpoint(self) -> Optional[str]:
+        """The prefix of the newest checkpoint in `model_dir`, or None."""
         return tf.train.latest_checkpoint(self.model_dir)
 
     def eval_dir(self, name: Optional[str] = None) -> str:
+        """The folder of an evaluation's summaries.
+
+        Args:
+            name: the name that `evaluate` was given, if any.
+        """
         return os.path.join(self.model_dir, f"eval_{name}" if name else "eval")
 
-    def get_variable_names(self) -> Any:
+    def get_variable_names(self) -> List[str]:
+        """The names of the variables in the newest checkpoint."""
         return [name for name, _ in tf.train.list_variables(self.model_dir)]
 
     def get_variable_value(self, name: str) -> Any:
+        """A variable's value in the newest checkpoint.
+
+        Args:
+            name: one of `get_variable_names()`.
+        """
         return tf.train.load_variable(self.model_dir, name)
 
 

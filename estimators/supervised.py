@@ -28,7 +28,7 @@ def make_model_fn(
     loss_scale: Union[float, LossScale] = 1.0,
     **spec_keywords: Any,
 ) -> Callable[..., IPUPipelineEstimatorSpec]:
-    """A `model_fn` for datasets of (features, labels). To predict, the labels may be left out.
+    """Make a `model_fn` for datasets of (features, labels). To predict, the labels may be left out.
 
     Args:
         stages: tensor-to-tensor functions, one for each stage; or a function from `is_training` to such a list, which
@@ -37,9 +37,11 @@ def make_model_fn(
             micro-batches and replicas, unless `reduction_method` is given.
         optimizer: makes a `tf.train.Optimizer` from the rate.
         learning_rate: a number, or a schedule from `optim.rates`, which counts weight updates and is read once per run.
-        metrics: from results and labels, with one row for each example, to a dict of `tf.metrics` pairs.
-        loss_scale: as for `compose.Training`.
-        spec_keywords: further keywords of `IPUPipelineEstimatorSpec`, such as `device_mapping`.
+        gradient_accumulation_count: the micro-batches of one weight update, on each replica.
+        metrics: from results and labels, with one row for each example, to a dict of `tf.metrics` pairs. With None,
+            evaluation gives only the loss.
+        loss_scale: a number or a scale from `optim`, as for `compose.Training`.
+        **spec_keywords: further keywords of `IPUPipelineEstimatorSpec`, such as `device_mapping`.
     """
     for name in ("inputs", "optimizer_function", "eval_metrics_fn"):
         if name in spec_keywords:
@@ -61,7 +63,7 @@ def make_model_fn(
         if mode == ModeKeys.TRAIN:
             network = compose.Network(layers, ["loss", "learning_rate"], head, "learning_rate", fields)
             keywords["inputs"] = [_rate(learning_rate, steps_per_update)]
-            keywords["optimizer_function"] = training.optimizer_function(network.outputs, replicas)
+            keywords["optimizer_function"] = training.optimizer_function(network.outputs)
         elif mode == ModeKeys.EVAL:
             network = compose.Network(layers, {name: name for name in ["loss", *fields]}, head, fields=fields)
             keywords["eval_metrics_fn"] = _eval_metrics_fn(metrics, stacked_axes=1 if replicas == 1 else 2)

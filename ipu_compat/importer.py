@@ -18,7 +18,7 @@ class _Module(types.ModuleType):
     """A package with no files. Every module is one, so that the finder hears of any name below it."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(name, "A stand-in from ipu_compat.")
+        super().__init__(name, "Provided by ipu_compat.")
         self.__path__ = []
         self.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
         setattr(self, STAND_IN, True)
@@ -28,7 +28,7 @@ class _Module(types.ModuleType):
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    """All known modules are in `sys.modules`, so whatever is asked for below one of them is unknown.
+    """Refuses unknown submodules by name. All the known ones are in `sys.modules` already.
 
     `from module import name` comes here too, after it has swallowed the module's own AttributeError.
     """
@@ -51,15 +51,15 @@ def _not_supported(module: _Module, name: str) -> str:
 def publish(symbols: Sequence[Symbol], aliases: Mapping[str, str], patches: Patches) -> None:
     """Put a module into `sys.modules` for each path that has none, and hang it on its parent."""
     modules: Dict[str, _Module] = {}
-    for path in sorted({parent for symbol in symbols for home in symbol.modules for parent in _lineage(home)}):
+    for path in sorted({parent for symbol in symbols for module in symbol.modules for parent in _prefixes(module)}):
         if path.rpartition(".")[0] in modules or not exists(path):
             modules[path] = _Module(path)
     for symbol in symbols:
         for path in filter(modules.__contains__, symbol.modules):
             setattr(modules[path], symbol.name, symbol.value)
-    for alias, home in aliases.items():
-        below = {path: module for path, module in modules.items() if home in _lineage(path)}
-        modules.update((alias + path[len(home) :], module) for path, module in below.items())
+    for alias, real in aliases.items():
+        below = {path: module for path, module in modules.items() if real in _prefixes(path)}
+        modules.update((alias + path[len(real) :], module) for path, module in below.items())
     for path, module in sorted(modules.items()):
         place(path, module, patches)
     finder = _Finder()
@@ -77,7 +77,7 @@ def place(path: str, module: types.ModuleType, patches: Patches) -> None:
             patches.set(owner, name, module)
 
 
-def _lineage(path: str) -> Iterator[str]:
+def _prefixes(path: str) -> Iterator[str]:
     parts = path.split(".")
     return (".".join(parts[: length + 1]) for length in range(len(parts)))
 

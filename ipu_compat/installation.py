@@ -1,8 +1,8 @@
-"""Switching the stand-ins on and off. TensorFlow is imported late, since some of its settings are read as it loads."""
+"""Installs and uninstalls the vendor's names. TensorFlow is imported late, since it reads settings as it loads."""
 
 import contextlib
 import importlib
-from typing import Any, Iterator, Optional
+from typing import Iterator, Optional
 
 from ipu_compat import importer, limits, symbols, tf1
 from ipu_compat.patches import Patches
@@ -19,8 +19,10 @@ def install(hardware_limits: Optional[bool] = None, ipus: Optional[int] = None) 
     build of TensorFlow it changes nothing and returns False.
 
     Args:
-        hardware_limits: refuse what only an IPU would, such as a count that the schedule does not divide. On at first.
-        ipus: how many IPUs the program is going to configure, if it does so only after building its graph.
+        hardware_limits: whether to refuse what only an IPU would, such as a count that the schedule does not divide.
+            None keeps the present setting, which at first is True.
+        ipus: how many IPUs the program is going to configure, if it does so only after building its graph. None
+            keeps the present number; at first there is none, and the program's configuration decides.
     """
     global _patches
     if ipus is not None and (isinstance(ipus, bool) or not isinstance(ipus, int) or ipus < 1):
@@ -34,7 +36,7 @@ def install(hardware_limits: Optional[bool] = None, ipus: Optional[int] = None) 
 
 
 def uninstall() -> None:
-    """Take back all that `install` did, and forget the IPU configuration."""
+    """Undo `install`, and forget the IPU configuration."""
     global _patches
     if _patches is not None:
         _patches.undo()
@@ -43,7 +45,12 @@ def uninstall() -> None:
 
 @contextlib.contextmanager
 def installed(hardware_limits: Optional[bool] = None, ipus: Optional[int] = None) -> Iterator[None]:
-    """`install` for the length of a `with` block, which leaves things as it found them."""
+    """A context manager that calls `install`, and afterwards leaves things as it found them.
+
+    Args:
+        hardware_limits: as for `install`.
+        ipus: as for `install`.
+    """
     with contextlib.ExitStack() as restore:
         if _patches is None:
             restore.callback(uninstall)
@@ -63,23 +70,23 @@ def _patched() -> Optional[Patches]:
         importlib.import_module("tensorflow")
         if importer.exists(VENDOR_PACKAGE):
             return None
+        from ipu_compat.emulation import devices, sessions, system
+        from ipu_compat.vendor.loops.compiler import take_over_xla_compile
+
         importer.publish(*symbols.declared(), patches)
-        _own("emulation.devices").accept_ipu_names(patches)
-        _own("emulation.sessions").watch_sessions(patches)
-        _own("vendor.loops.compiler").take_over_xla_compile(patches)
-        patches.set(_own("emulation.system"), "applied", None)
+        devices.accept_ipu_names(patches)
+        sessions.watch_sessions(patches)
+        take_over_xla_compile(patches)
+        patches.set(system, "applied", None)
         tf1.apply(patches)
         unless_done.pop_all()
     return patches
 
 
 def _set_options(patches: Patches, hardware_limits: Optional[bool], ipus: Optional[int]) -> None:
+    from ipu_compat.emulation import system
+
     if hardware_limits is not None:
         patches.set(limits, "enforced", hardware_limits)
     if ipus is not None:
-        patches.set(_own("emulation.system"), "announced_ipus", ipus)
-
-
-def _own(name: str) -> Any:
-    """One of this package's modules that import TensorFlow."""
-    return importlib.import_module(f"ipu_compat.{name}")
+        patches.set(system, "announced_ipus", ipus)

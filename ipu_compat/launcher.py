@@ -1,4 +1,4 @@
-"""Runs an unedited script as `python` would, with the stand-ins installed."""
+"""Runs an unedited script as `python` would, with `ipu_compat` installed."""
 
 import argparse
 import importlib.machinery
@@ -13,7 +13,7 @@ from ipu_compat.installation import install
 
 
 def main(arguments: Sequence[str]) -> None:
-    """The script's exceptions, `SystemExit` among them, pass through, and so give the exit status."""
+    """Runs the script. Its exceptions, `SystemExit` among them, pass through, and so give the exit status."""
     parser = _parser()
     options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command

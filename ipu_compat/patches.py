@@ -7,6 +7,8 @@ _ABSENT = object()
 
 
 class Patches:
+    """A list of changes, which `undo` takes back."""
+
     def __init__(self) -> None:
         self._undoing = contextlib.ExitStack()
 

@@ -25,11 +25,11 @@ class Support(enum.Enum):
 
 
 class NotSupported(NotImplementedError):
-    """Something of Graphcore's that has no meaning, or no stand-in, on stock TensorFlow."""
+    """Something of Graphcore's that has no meaning, or no replacement, on stock TensorFlow."""
 
 
 class Symbol(NamedTuple):
-    """`modules` are the import paths that hold it, its home first."""
+    """One of the vendor's names. `modules` are the import paths that hold it, first the one that defines it."""
 
     modules: Tuple[str, ...]
     name: str
@@ -58,7 +58,7 @@ class Namespace:
         _aliases.update((_import_path(alias), self._modules[0]) for alias in [*short, *aliases])
 
     def add(self, name: str, support: Support, value: Any, note: str = "") -> None:
-        """`note` is a sentence of Markdown for the table: what differs from the vendor's, or what to use instead."""
+        """Declare a name. `note` is Markdown for the table: what differs from the vendor's, or what to use instead."""
         _symbols.append(Symbol(self._modules, name, support, value, note))
 
     def computed(self, note: str = "") -> Callable[[_Value], _Value]:

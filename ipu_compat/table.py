@@ -18,8 +18,8 @@ def symbol_table() -> str:
 
 
 def _row(symbol: Symbol) -> Tuple[bool, str, int, str]:
-    home = symbol.modules[0].replace(VENDOR_PACKAGE, "ipu")
-    return not home.startswith("ipu"), home, list(Support).index(symbol.support), symbol.note
+    module = symbol.modules[0].replace(VENDOR_PACKAGE, "ipu")
+    return not module.startswith("ipu"), module, list(Support).index(symbol.support), symbol.note
 
 
 if __name__ == "__main__":

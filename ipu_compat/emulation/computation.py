@@ -21,14 +21,15 @@ _building = threading.local()
 
 
 class Iteration(NamedTuple):
-    """`index` counts from 0. A loop with a condition has no `length`."""
+    """One iteration of a loop. `index` counts from 0. A loop with a condition has no `length`."""
 
     index: tf.Tensor
     length: Any
 
 
 class Computation:
-    """
+    """What one `ipu_compiler.compile` builds.
+
     Attributes:
         width: the IPUs of one replica, which is a power of two.
         queued_replicas: the `replication_factor` of an old program's queues, which counts until IPUs are configured.

@@ -1,4 +1,4 @@
-"""Replicas in the straight code around a loop, such as a cross-replica sum of what the loop returned.
+"""Replicas outside loops and pipelines, such as a cross-replica sum of what the loop returned.
 
 The program holds replica 0's tensors, which are also what an IPU hands back. Where the other replicas have values of
 their own, the ops that use them are repeated for each.
@@ -14,6 +14,8 @@ from pipestages.tfcompat import tf
 
 
 class ReplicaValues:
+    """For each tensor that differs between replicas, the tensors of the replicas after the first."""
+
     def __init__(self) -> None:
         self._others: Dict[tf.Tensor, List[tf.Tensor]] = {}
         self._seen = 0  # how many of the graph's ops have been looked at

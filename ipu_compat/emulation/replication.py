@@ -1,4 +1,4 @@
-"""What joins replicas or tells them apart: by the engine in a pipeline or a replicated loop, else in straight code."""
+"""Cross-replica ops. In a pipeline or a replicated loop they are the engine's; elsewhere `ReplicaValues` does them."""
 
 from typing import Any, Callable, Optional
 
@@ -16,35 +16,35 @@ def replica_count() -> int:
     return settled if context is None else context.replicas
 
 
-def in_straight_code() -> bool:
+def replicated_outside_engine() -> bool:
     """Whether there are several replicas here, and the engine does not see to them."""
     return replica_count() > 1 and engine.current_trace() is None
 
 
 def replica_index() -> tf.Tensor:
-    return own_row(tf.range(replica_count())) if in_straight_code() else engine.replica_index()
+    return own_row(tf.range(replica_count())) if replicated_outside_engine() else engine.replica_index()
 
 
 def cross_replica_sum(x: Any, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
-    if in_straight_code():
+    if replicated_outside_engine():
         return tf.identity(_group_sum(tf.convert_to_tensor(x), group_size or replica_count()), name)
     return _in_engine(engine.cross_replica_sum, x, group_size, name)
 
 
 def cross_replica_mean(x: Any, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
-    if in_straight_code():
+    if replicated_outside_engine():
         total, size = cross_replica_sum(x, group_size), group_size or replica_count()
         return tf.identity(total / size if total.dtype.is_floating else total // size, name)
     return _in_engine(engine.cross_replica_mean, x, group_size, name)
 
 
 def own_row(stacked: tf.Tensor) -> tf.Tensor:
-    """In straight code, give each replica its row."""
+    """Outside the engine, give each replica its row."""
     return _replica_values().split(stacked, replica_count())
 
 
 def all_rows(tensor: tf.Tensor) -> tf.Tensor:
-    """In straight code, the value that each replica has."""
+    """Outside the engine, the value that each replica has."""
     stacked = _replica_values().stack(tensor)
     return tf.stack([tensor] * replica_count()) if stacked is None else stacked
 

@@ -5,7 +5,8 @@ import contextlib
 import importlib
 import sys
 from pathlib import Path
-from typing import Any, Callable, Iterator, Optional, Sequence
+from types import ModuleType
+from typing import Callable, Iterator, Optional, Sequence
 
 import pipestages
 from pipestages.base import values
@@ -36,7 +37,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
 
 @contextlib.contextmanager
 def _cluster_joined(arguments: argparse.Namespace) -> Iterator[None]:
-    """Only the chief gets inside. It leaves before it reports an error, whose cause may be a lost worker."""
+    """Joins the cluster, if there is one. Only the chief runs the block, and it leaves before it reports an error."""
     if arguments.command in CLUSTER_COMMANDS and layout.is_described():
         with console.loading_quietly():
             importlib.import_module("pipestages.tfcompat")
@@ -56,19 +57,14 @@ def _train(arguments: argparse.Namespace) -> None:
     _load("run.training").train(job, arguments.stop_after)
 
 
-def _eval(arguments: argparse.Namespace) -> None:
-    job = _job(arguments)
-    _load("run.inference").evaluate(job)
+def _calling(module: str, function: str) -> Callable[[argparse.Namespace], None]:
+    """A command that takes nothing but the job."""
 
+    def command(arguments: argparse.Namespace) -> None:
+        job = _job(arguments)
+        getattr(_load(module), function)(job)
 
-def _predict(arguments: argparse.Namespace) -> None:
-    job = _job(arguments)
-    _load("run.inference").predict(job)
-
-
-def _export(arguments: argparse.Namespace) -> None:
-    job = _job(arguments)
-    _load("cli.export").export(job)
+    return command
 
 
 def _plan(arguments: argparse.Namespace) -> None:
@@ -92,8 +88,8 @@ def _job(arguments: argparse.Namespace) -> Job:
         return load_job(arguments.config, arguments.name, list(map(parse_override, arguments.set)), arguments.output)
 
 
-def _load(module: str) -> Any:
-    """Commands are imported late, so that `--help` and a faulty file do not wait for TensorFlow."""
+def _load(module: str) -> ModuleType:
+    """Imports a command's module late, so that `--help` and a faulty file do not wait for TensorFlow."""
     with console.loading_quietly():
         return importlib.import_module(f"pipestages.{module}")
 
@@ -113,9 +109,11 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     train = add("train", _train, "train, then evaluate; resumes if the output folder holds a checkpoint")
-    add("eval", _eval, "score the trained weights on the evaluation data")
-    add("predict", _predict, "write predictions from the trained weights")
-    add("export", _export, "write the trained model as a SavedModel that needs only TensorFlow")
+    add("eval", _calling("run.inference", "evaluate"), "score the trained weights on the evaluation data")
+    add("predict", _calling("run.inference", "predict"), "write predictions from the trained weights")
+    add(
+        "export", _calling("cli.export", "export"), "write the trained model as a SavedModel that needs only TensorFlow"
+    )
     plan = add("plan", _plan, "show the resolved config, the stages and the predicted step; needs no data")
     verify = add("verify", _verify, "compare every variable after pipelined and unpipelined steps")
 

@@ -9,8 +9,8 @@ import yaml
 
 from pipestages.config.keys import left_to_planner
 from pipestages.errors import UserError
-from pipestages.run.allocation import allocation, describe
 from pipestages.run.model import Mode, Model
+from pipestages.run.reports import allocation, describe
 from pipestages.run.runner import Runner, fresh_graph
 from pipestages.run.storage import folder
 

@@ -17,8 +17,8 @@ from pipestages.base.failures import RunFailed
 from pipestages.base.text import shorten, table
 from pipestages.cli.plain_loop import PlainLoop
 from pipestages.errors import UserError
-from pipestages.run.allocation import describe
 from pipestages.run.model import Arrays, Mode, Model
+from pipestages.run.reports import describe
 from pipestages.run.runner import Runner, data_faults_explained, fresh_graph
 from pipestages.run.saved_plan import ensure_plan
 from pipestages.run.storage import folder

@@ -1,4 +1,4 @@
-"""Configs, the run loop, checkpoints and the command line. A model plugs in by subclassing `Model`.
+"""A model's run: training, evaluation, prediction and checkpoints. A model plugs in by subclassing `Model`.
 
 Importing this package loads no TensorFlow, so a mistake in a config is reported at once.
 """

@@ -14,7 +14,7 @@ from pipestages.run.data import padded_micro_batches
 from pipestages.run.job import Job
 from pipestages.run.model import Arrays, Mode, Model
 from pipestages.run.progress import Progress, Stopwatch, format_metrics
-from pipestages.run.results import earlier_report, write_results
+from pipestages.run.reports import earlier_report, write_results
 from pipestages.run.resume import checkpoint_to_use
 from pipestages.run.runner import Runner, fresh_graph
 from pipestages.run.saved_plan import load_plan
@@ -91,7 +91,7 @@ def infer(model: Model, mode: Mode, checkpoint: Optional[Checkpoint]) -> Inferen
 
 
 def _fit_count(runner: Runner, examples: int) -> None:
-    """Training's count may be thousands. Choose one that spreads the examples evenly, with next to no padding."""
+    """Sets the micro-batches per call so that next to no padding is needed. Training's count may be thousands."""
     runner.options["gradient_accumulation_count"] = 1
     rounds = math.ceil(examples / runner.global_batch_size)
     runner.options["gradient_accumulation_count"] = math.ceil(rounds / math.ceil(rounds / _MICRO_BATCHES_PER_CALL))

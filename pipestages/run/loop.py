@@ -13,11 +13,11 @@ from pipestages.base.failures import RunFailed, Stopped
 from pipestages.base.signals import deferred_signals
 from pipestages.base.text import shorten
 from pipestages.errors import UserError
-from pipestages.run import kernels
-from pipestages.run.allocation import describe
 from pipestages.run.job import Job
 from pipestages.run.model import Mode
 from pipestages.run.progress import Progress, Stopwatch
+from pipestages.run.reports import describe
+from pipestages.run.resume import keep_kernels, kernel_record
 from pipestages.run.runner import Runner
 from pipestages.run.storage.checkpoints import Checkpoint, Checkpoints
 from pipestages.run.storage.folder import strict_json
@@ -51,7 +51,7 @@ class TrainingLoop:
         self._metrics: Dict[str, float] = {}
         self._stopwatch = Stopwatch()
         self._runner = Runner(self._model, Mode.TRAIN, total - self._start)
-        kernels.keep_kernels(self._runner, resumed)
+        keep_kernels(self._runner, resumed)
         self.samples_per_call = self._steps_per_call * self._runner.global_batch_size
         data = self._model.train_data(self._start * self._runner.micro_batches_per_step)
         self._runner.build(data, self._steps_per_call)
@@ -135,7 +135,7 @@ class TrainingLoop:
             **self._stopwatch.summary(),
             "skipped_steps": 0 if self._skipped_steps is None else int(session.run(self._skipped_steps)),
             "metrics": self._metrics,
-            **kernels.record(self._runner),
+            **kernel_record(self._runner),
         }
         self.saved = Checkpoints(self._folder).save(
             self._step, self._config, strict_json(training), lambda prefix: self._writer.write(session, prefix)

@@ -1,4 +1,4 @@
-"""How far a command has come and how fast it goes."""
+"""The progress bar, and the stopwatch that measures throughput."""
 
 import contextlib
 import logging

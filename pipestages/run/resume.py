@@ -1,15 +1,19 @@
-"""Which checkpoint a command starts from, and whether the config agrees with it."""
+"""Which checkpoint a command starts from, whether the config agrees with it, and the kernels that it keeps."""
 
 import json
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Dict, Optional
+from typing import Any, Dict, Optional
 
 from pipestages.config.checked import Config
 from pipestages.config.keys import Role
+from pipestages.core.kernels import Kernels
+from pipestages.engine import this_machine
 from pipestages.errors import UserError
 from pipestages.run.job import Job
+from pipestages.run.runner import Runner
 from pipestages.run.storage.checkpoints import Checkpoint, Checkpoints
 from pipestages.run.storage.reading import checkpoint_in
 
@@ -82,3 +86,19 @@ def _differences(config: Config, checkpoint: Checkpoint) -> Dict[str, str]:
         for name in config.names(Role.RESULT)
         if name in saved and saved[name] != now[name]
     }
+
+
+def kernel_record(runner: Runner) -> Dict[str, Any]:
+    """The runner's kernels, for a checkpoint. They decide the rounding, so a resumed run must keep them."""
+    return {} if runner.kernels is None else {"kernels": str(runner.kernels), "machine": this_machine()}
+
+
+def keep_kernels(runner: Runner, resumed: Optional[Checkpoint]) -> None:
+    """Before `runner` is built, give it the kernels that `resumed` began with, unless the config names others."""
+    if resumed is None or runner.options.get("kernels") is not None or "expected_steps" not in runner.options:
+        return
+    if resumed.training.get("machine", this_machine()) != this_machine():
+        return _logger.info("The run began on another kind of machine, so its kernels are chosen anew.")
+    # A record that names none is from before there was a choice: one micro-batch at a time, and the rest by rule.
+    kernels = Kernels.parse(resumed.training.get("kernels", "in_flight=1"))
+    runner.options["kernels"] = kernels if runner.options.get("jit") is None else replace(kernels, xla=None)

@@ -107,7 +107,7 @@ def profile_model(model: Model, quick: bool = False) -> Profile:
 
 
 def simulated_count(runner: Runner) -> int:
-    """On the engine, replicas take turns on the same devices."""
+    """The micro-batches that a simulated step has. On the engine, replicas take turns on the same devices."""
     return runner.micro_batches_per_step if choose_backend() == ENGINE else runner.micro_batches_per_replica
 
 

@@ -9,7 +9,7 @@ from pipestages.run.inference import infer, score
 from pipestages.run.job import Job
 from pipestages.run.loop import TrainingLoop
 from pipestages.run.model import Mode
-from pipestages.run.results import earlier_evaluation, write_results
+from pipestages.run.reports import earlier_evaluation, write_results
 from pipestages.run.resume import checkpoint_to_resume
 from pipestages.run.runner import fresh_graph
 from pipestages.run.saved_plan import ensure_plan
@@ -21,7 +21,12 @@ _logger = logging.getLogger(__name__)
 
 
 def train(job: Job, stop_after: Optional[int] = None) -> None:
-    """Trains to the end and evaluates, or saves and returns after `stop_after` more steps."""
+    """Trains a model as `pipestages train` does: resumes or begins, saves checkpoints, and evaluates at the end.
+
+    Args:
+        job: the model and its output folder, where results.json is written.
+        stop_after: save and return after this many more steps. None trains to the end of the run.
+    """
     total = job.model.train_steps()
     validate = job.model.config["validation"] and _has_evaluation_data(job)
     with folder.claimed(job.output, folder.RESULTS, HISTORY, LOSS_CURVE, "checkpoint", "ckpt-*"):
@@ -43,7 +48,7 @@ def train(job: Job, stop_after: Optional[int] = None) -> None:
 
 
 def _has_evaluation_data(job: Job) -> bool:
-    """Asked before training, so that a missing file is not found hours later."""
+    """Whether there are examples to evaluate. Asked first, so that a missing file is not found hours later."""
     with fresh_graph(job.model.config):
         return job.model.examples(Mode.EVAL) is not None
 

@@ -61,5 +61,5 @@ def _draw_run(axes: Any, place: int, record: Record) -> None:
 
 
 def _plain(text: str) -> str:
-    """matplotlib would read text between dollar signs as a formula."""
+    """Escapes dollar signs, between which matplotlib would read a formula."""
     return textwrap.fill(text, 60, max_lines=2, placeholder="...").replace("$", r"\$")

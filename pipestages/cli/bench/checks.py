@@ -32,11 +32,11 @@ def check(runs: Sequence[Run], overrides: Sequence[Settings], timing: Settings) 
     unused = sorted({flag for run in checked if run.status is Status.OK for flag in run.unused})
     if unused:
         report_once(f"These flags have no effect here: {', '.join(unused)}.")
-    return _without_twins(checked) if overrides else checked
+    return _without_duplicates(checked) if overrides else checked
 
 
 def refuse_faulty_overrides(before: Sequence[Run], checked: Sequence[Run]) -> None:
-    """A --set that leaves nothing to measure, of runs that were sound without it, is a mistake in the arguments."""
+    """Refuses a --set that leaves nothing to measure, of runs that were sound without it."""
     failed = [run for run in checked if run.status is Status.FAILED]
     if not failed or any(run.status is Status.OK for run in checked):
         return
@@ -94,8 +94,8 @@ def _length(timing: Timing, config: Settings) -> Tuple[int, int]:
     return after_first - warmup_steps, warmup_steps
 
 
-def _without_twins(runs: Sequence[Run]) -> List[Run]:
-    """--set can make several runs of a sweep the same. Only the first is measured."""
+def _without_duplicates(runs: Sequence[Run]) -> List[Run]:
+    """Keeps only the first of the runs that --set has made the same."""
     first: Dict[Tuple[str, str], Run] = {}
     kept: Dict[str, Run] = {}
     for run in runs:

@@ -44,7 +44,7 @@ def claim(output: Path, overwrite: bool) -> None:
 
 
 def log_file(output: Path, number: int, name: str) -> Path:
-    """A run's name is the file's text, and must not lead out of the folder."""
+    """The path of a run's log. Its name comes from the benchmark file, and must not lead out of the folder."""
     (output / LOGS).mkdir(exist_ok=True)
     return output / LOGS / f"{number}-{re.sub(r'[^A-Za-z0-9_=-]+', '_', name)[:100]}.log"
 

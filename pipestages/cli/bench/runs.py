@@ -1,4 +1,4 @@
-"""What a benchmark is made of."""
+"""A benchmark's runs and their timing."""
 
 import dataclasses
 import enum
@@ -78,13 +78,13 @@ class Run:
         return one_line(f"{self.entry}/{point}" if point else self.entry)
 
     def overridden(self, *layers: Settings) -> "Run":
-        """With more config settings. One that gives `num_train_steps` sets the run's length."""
+        """A copy with more config settings. One that gives `num_train_steps` sets the run's length."""
         run = dataclasses.replace(self, layers=(*self.layers, *layers))
         sets_length = any(normal_spelling(key) in _LENGTH_KEYS for layer in layers for key in layer)
         return dataclasses.replace(run, timing=dataclasses.replace(run.timing, steps=None)) if sets_length else run
 
     def timed(self, settings: Settings) -> "Run":
-        """With those of the checked `settings` that are about timing."""
+        """A copy with those of the checked `settings` that are about timing."""
         given = {key.name: settings[key.name] for key in TIMING_KEYS if settings.get(key.name) is not None}
         return dataclasses.replace(self, timing=dataclasses.replace(self.timing, **given))
 

@@ -14,7 +14,7 @@ _PENDING = "pending"
 
 
 def summarise(run: Run, measurements: Sequence[Mapping[str, Any]]) -> Record:
-    """A run that failed has no figures, not even from the repeats that came before the failure."""
+    """A run's record. One that failed has no figures, not even from the repeats before the failure."""
     waiting = run.status is Status.OK and not measurements
     record = {
         "name": run.name,

@@ -14,7 +14,7 @@ _SECONDS_FOR_LAST_LINES = 5
 
 
 class ProcessGroup:
-    """Closing it kills its members and their children. A terminal's Ctrl-C does not reach them."""
+    """A group of processes. Closing it kills them and their children. A terminal's Ctrl-C does not reach them."""
 
     def __init__(self) -> None:
         self.members: List[Any] = []
@@ -38,7 +38,7 @@ class ProcessGroup:
         )
 
     def relay_output(self, labels: Sequence[str]) -> None:
-        """Once all have started: a process with threads cannot safely run Python between fork and exec."""
+        """Copies the members' output to ours. Call it after the last `start`, since forking with threads is unsafe."""
         for member, label in zip(self.members, labels):
             for source, sink in ((member.stdout, sys.stdout), (member.stderr, sys.stderr)):
                 self._relays.append(threading.Thread(target=self._relay, args=(source, sink, label), daemon=True))

@@ -9,7 +9,7 @@ Item = TypeVar("Item")
 
 
 def share(items: Sequence[Item], index: int, workers: int) -> Optional[List[Item]]:
-    """A stretch of `items` for one worker alone; None if there are too few."""
+    """A consecutive part of `items` for one worker alone; None if there are too few."""
     if len(items) < workers:
         return None
     return list(items[index * len(items) // workers : (index + 1) * len(items) // workers])

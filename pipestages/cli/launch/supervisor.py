@@ -28,7 +28,7 @@ _logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    """With `workers` None, the one process is this host's task in the cluster that the environment describes."""
+    """The options of `launch`. With `workers` None, it runs this host's task in the environment's cluster."""
 
     workers: Optional[int] = None
     max_restarts: int = 0
@@ -113,7 +113,7 @@ def _wait(workers: Sequence[Any], signals: List[int]) -> _Ending:
 
 
 def _is_running(worker: Any) -> bool:
-    """False for a stopped process too, which will have nothing more to say."""
+    """Whether the process is alive and not stopped."""
     with contextlib.suppress(AttributeError, ChildProcessError):  # not every system has waitid; it has just ended
         if worker.poll() is None and os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
             return False

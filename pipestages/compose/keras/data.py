@@ -15,7 +15,8 @@ MicroBatch = List[np.ndarray]
 
 
 class Data:
-    """
+    """The data that `fit`, `evaluate` or `predict` was given.
+
     Attributes:
         specs: the (x, y, sample weights) of a micro-batch of any size, with None for what is not given.
     """
@@ -72,8 +73,8 @@ class Data:
         return tf.TensorSpec([None] + tf.TensorShape(like.shape).as_list()[1:], dtype)
 
 
-def as_dataset(micro_batches: Sequence[MicroBatch], count: Any, like: Sequence[tf.Tensor]) -> Any:
-    """The first `count` of what the list holds when they are read.
+def as_dataset(micro_batches: Sequence[MicroBatch], count: Any, like: Sequence[tf.Tensor]) -> tf.data.Dataset:
+    """A dataset of the first `count` micro-batches in the list, which may be refilled between passes.
 
     `from_generator` would change the settings of malloc for the whole process, which slows every later op.
     """

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Any, Dict, Iterable, Iterator, List, NamedTuple
+from typing import Any, Dict, Iterable, Iterator, List, Tuple
 
 import numpy as np
 
@@ -19,12 +19,9 @@ from pipestages.session import Session
 from pipestages.tfcompat import nest, tf
 
 
-class _Pipeline(NamedTuple):
-    driver: Driver
-    replicas: int
-
-
 class Executor:
+    """Runs a recorded pass as a pipeline, on copies of the model's variables."""
+
     def __init__(self, recorded: Pass, assignment: Assignment, options: Options) -> None:
         options.require_engine()
         self._pass, self._assignment, self._options, self._mirror = recorded, assignment, options, recorded.mirror
@@ -41,17 +38,17 @@ class Executor:
             self._metrics = recorded.metrics()
         self._session = Session(graph=self.graph)
         changed = {key(variable) for variable in recorded.forward.written + recorded.update.written}
-        tallies = {key(variable) for variable in recorded.results.variables.values()} & changed
+        sums = {key(variable) for variable in recorded.results.variables.values()} & changed
         originals = self._mirror.originals(self.graph)
-        self._tallies = [variable for variable in originals if key(variable) in tallies]
-        self._state = [variable for variable in originals if key(variable) not in tallies]
+        self._sums = [variable for variable in originals if key(variable) in sums]
+        self._state = [variable for variable in originals if key(variable) not in sums]
         self._changed = [variable for variable in self._state if key(variable) in changed]
 
     def run(self, micro_batches: Iterable[MicroBatch], step: int = 0) -> List[List[Any]]:
         """Start from the model's variables, and leave the new values in them. Returns each micro-batch's outputs."""
         keras, session = self._mirror.keras, self._session
         self._mirror.assign(session, self._state, keras.read(self._state))
-        self._mirror.assign(session, self._tallies, [np.zeros(v.shape, v.dtype.as_numpy_dtype) for v in self._tallies])
+        self._mirror.assign(session, self._sums, [np.zeros(v.shape, v.dtype.as_numpy_dtype) for v in self._sums])
         outputs: List[List[Any]] = []
         try:
             for group in self._groups(iter(micro_batches)):
@@ -62,7 +59,7 @@ class Executor:
         return outputs
 
     def metrics(self) -> Dict[str, Any]:
-        """Over the examples of the last `run`."""
+        """The metrics over the examples of the last `run`."""
         values = self._session.run(self._metrics)
         return {name: values[name] if np.ndim(values[name]) else float(values[name]) for name in self._metrics}
 
@@ -71,13 +68,14 @@ class Executor:
         arrays = [np.concatenate(list(map(_parsed, parts))) for parts in zip(*outputs)]
         return nest.pack_sequence_as(self._pass.forward.outputs, arrays)
 
-    def _build(self, keywords: Dict[str, Any]) -> _Pipeline:
+    def _build(self, keywords: Dict[str, Any]) -> Tuple[Driver, int]:
+        """A pipeline with these keywords, and its number of replicas."""
         network, replicas = self._pass.network(self._assignment), keywords.get("replicas", 1)
         training = self._pass.training(self._options.reduction) if self._pass.mode is Mode.FIT else None
         arguments = dict(keywords, **pipeline_arguments(network, self._assignment, training, replicas))
         last = arguments["computational_stages"][-1]
         arguments["computational_stages"][-1] = _serialized(last) if self._pass.mode is Mode.PREDICT else last
-        return _Pipeline(Driver(functools.partial(pipeline, **arguments), self._infeed), replicas)
+        return Driver(functools.partial(pipeline, **arguments), self._infeed), replicas
 
     def _groups(self, micro_batches: Iterator[MicroBatch]) -> Iterator[List[MicroBatch]]:
         """The micro-batches of each call into TensorFlow: whole steps, and at the end perhaps a short one."""
@@ -88,7 +86,7 @@ class Executor:
     def _run_group(self, group: List[MicroBatch], step: int) -> List[List[Any]]:
         session, self._pending[:] = self._session, group
         driver, replicas = self._short if len(group) < self._options.step_size else self._whole
-        before = self._mirror.fetch(session, self._tallies) if replicas > 1 else []
+        before = self._mirror.fetch(session, self._sums) if replicas > 1 else []
         driver.start(session, step, {self._pending_count: len(group)})
         try:
             results = driver.call(session, {self._count: min(len(group), self._options.step_size)})
@@ -99,9 +97,9 @@ class Executor:
         except BaseException:
             driver.drain(session)  # the session is used again
             raise
-        if replicas > 1:  # the engine averages what replicas write, but a metric's tallies add up
-            after = self._mirror.fetch(session, self._tallies)
-            self._mirror.assign(session, self._tallies, [b + replicas * (a - b) for a, b in zip(after, before)])
+        if replicas > 1:  # the engine averages what replicas write, but a metric's sums add up
+            after = self._mirror.fetch(session, self._sums)
+            self._mirror.assign(session, self._sums, [b + replicas * (a - b) for a, b in zip(after, before)])
             results = [result.reshape(len(group), *result.shape[2:]) for result in results]
         return [[result[index] for result in results] for index in range(len(group))]
 

@@ -20,7 +20,8 @@ _TAKEN = (
 
 
 class Options:
-    """
+    """The checked options, and the keywords of `pipeline()` that follow from them.
+
     Attributes:
         step_size: the micro-batches of one step, over all replicas.
         run_size: those of one call into TensorFlow.

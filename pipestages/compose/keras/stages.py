@@ -11,7 +11,13 @@ from pipestages.errors import UserError
 
 @dataclass
 class LayerAssignment:
-    """The stage of one call of a layer. `node_index` counts a shared layer's calls in this model, from 0."""
+    """The stage of one call of a Keras layer.
+
+    Args:
+        layer: the layer.
+        pipeline_stage: its stage, counted from 0. None means that it has none yet.
+        node_index: which call of a shared layer in this model it is, counted from 0.
+    """
 
     layer: Any
     pipeline_stage: Optional[int] = None

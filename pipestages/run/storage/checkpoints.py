@@ -91,7 +91,7 @@ class Checkpoints:
         return None
 
     def refuse_foreign(self) -> None:
-        """Another program's checkpoints would lose their pointer file to ours."""
+        """Refuses a folder with another program's checkpoints, which would lose their pointer file to ours."""
         if any(self._folder.glob("*.index")):
             raise UserError(
                 f"{self._folder} holds checkpoints that pipestages did not write. "

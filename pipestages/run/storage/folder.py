@@ -39,7 +39,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def claimed(folder: Path, *patterns: str) -> ContextManager[None]:
-    """`locked`, for a command that will replace the files that match `patterns`. Refuses if they are not a run's."""
+    """Locks `folder` for a command that will replace the files matching `patterns`. Refuses if they are not a run's."""
     command = read_results(folder).get("command")
     is_a_run = command in _RUN_COMMANDS or (command is None and any(folder.glob("ckpt-*/record.json")))
     if not is_a_run:

@@ -15,8 +15,8 @@ from pipestages.cli.bench.files.sweeps import sweep
 from pipestages.cli.bench.runs import Run, Settings, Status
 from pipestages.config.reader import read_settings
 from pipestages.errors import UserError
+from pipestages.run.job import find_model, model_name
 from pipestages.run.model import Mode
-from pipestages.run.registry import find_model, model_name
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def translate(name: str, entry: Any, folder: Path) -> List[Run]:
 
 
 def _named_briefly(runs: List[Run]) -> List[Run]:
-    """The rows of a table hold long paths. Its first column names them, if that tells them apart."""
+    """Names a table's runs by its first column, if that tells them apart: whole rows hold long paths."""
     brief = [dataclasses.replace(run, parameters=dict(list(run.parameters.items())[:1])) for run in runs]
     return brief if len({run.name for run in brief}) == len(runs) else runs
 

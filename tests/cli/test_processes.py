@@ -8,10 +8,10 @@ import sys
 import numpy as np
 import pytest
 
+from tests.cli.test_commands import plain_logits
 from tests.cluster.forks import environment
 from tests.run import toy
 from tests.run.conftest import assert_same_weights
-from tests.run.test_commands import plain_logits
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_running_process_holds_the_folder_and_a_killed_one_costs_only_the_unsa
 
 def test_a_full_disk_is_one_message_and_spares_the_last_checkpoint(workspace, train, trained):
     shutil.copytree(trained.folder / "out" / "ckpt-3", "out/ckpt-3")
-    process = train("tests.run.small_disk")
+    process = train("tests.cli.small_disk")
     assert process.wait() == 1
     (message,) = process.read("stderr").splitlines()
     assert "at step 6: File too large. The last good checkpoint is" in message
@@ -88,6 +88,6 @@ def test_the_saved_model_loads_without_pipestages_for_any_batch_size(workspace, 
     assert workspace.run("export", restore_dir=trained.folder / "out" / "ckpt-3") == 0
     assert workspace.run("export", restore_dir=trained.folder / "out") == 0
     np.save("x.npy", toy.FEATURES)
-    process = forker.start(workspace.folder / "process", ["tests.run.serve", str(workspace.folder)], {})
+    process = forker.start(workspace.folder / "process", ["tests.cli.serve", str(workspace.folder)], {})
     assert process.wait() == 0, process.read("stderr")
     np.testing.assert_allclose(np.load("logits.npy"), plain_logits(trained.weights()), atol=1e-5)

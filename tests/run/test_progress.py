@@ -6,8 +6,6 @@ import termios
 
 import pytest
 
-from pipestages.base.notices import report_once
-from pipestages.cli import console
 from pipestages.run import progress
 
 
@@ -40,12 +38,3 @@ def test_throughput_leaves_out_the_first_call_and_pauses(monkeypatch):
     stopwatch.lap(100)
     monkeypatch.undo()
     assert stopwatch.summary() == {"samples_per_second": 50, "compile_seconds": 30, "timed_seconds": 4}
-
-
-def test_start_up_chatter_is_dropped_and_our_own_messages_are_not(monkeypatch, capfd):
-    monkeypatch.delitem(sys.modules, "tensorflow")
-    with console.messages(verbose=False), console.loading_quietly():
-        os.write(2, b"oneDNN custom operations are on.")
-        report_once("Computing in float32.")
-        assert capfd.readouterr().err == ""
-    assert capfd.readouterr().err == "Computing in float32.\n"

@@ -1,0 +1,1 @@
+from tests.run.conftest import trained, workspace  # noqa: F401  (fixtures)
