@@ -225,7 +225,8 @@ def _key_row(key: Any) -> List[str]:
     default = key.default if isinstance(key.default, str) else json.dumps(key.default)
     shown = "" if key.default in (None, "") else f"`{default}`"
     resume = "fixed" if key.role.name == "RESULT" else "may change"
-    return [f"`{key.name}`", ", ".join(f"`{alias}`" for alias in key.aliases), shown, resume, _prose(key.doc)]
+    name = f"`{key.name}`" + " †" * key.commands_only
+    return [name, ", ".join(f"`{alias}`" for alias in key.aliases), shown, resume, _prose(key.doc)]
 
 
 def _keys_page() -> str:
@@ -234,7 +235,8 @@ def _keys_page() -> str:
         "# Config keys",
         "[The command line](command-line.md#configs) says how configs are written. A model's own key replaces the\n"
         "common one of the same name. An empty default means that the key is unset. A\n"
-        "[resumed run](checkpoints.md) must keep the value of each key that is *fixed*.",
+        "[resumed run](checkpoints.md) must keep the value of each key that is *fixed*. Only the commands act on a\n"
+        "key with a †; in a script's `opts` it is reported, and left to the script.",
     ]
     header = ["Key", "Aliases", "Default", "On resume", "Meaning"]
     for title, keys in key_groups().items():

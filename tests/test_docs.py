@@ -1,4 +1,4 @@
-"""Every Python example in the README, CONTRIBUTING.md and the docs runs, and every link between them leads somewhere."""
+"""Every Python example in the README, CONTRIBUTING.md and the docs runs, and every link leads somewhere."""
 
 import re
 import sys

@@ -9,12 +9,12 @@ from pipestages.cluster.confinement import confine, is_loopback, require_confine
 from pipestages.errors import UserError
 from pipestages.tfcompat import tf
 
-_servers: List[Any] = []  # TensorFlow cannot stop one, so each lives as long as the process
+_servers: List[tf.train.Server] = []  # TensorFlow cannot stop one, so each lives as long as the process
 
 
 def start_server(
     cluster: Any, job: str, index: int, config: Optional[tf.ConfigProto] = None, trusted_network: bool = False
-) -> Any:
+) -> tf.train.Server:
     """Starts one task of `cluster`, a `ClusterSpec` or its dict. If all are on loopback, no other machine gets in."""
     spec = tf.train.ClusterSpec(cluster)
     hosts = {address.rpartition(":")[0] for name in spec.jobs for address in spec.job_tasks(name)}

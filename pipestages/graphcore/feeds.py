@@ -59,7 +59,7 @@ class _Queue:
 
 class Infeed(_Queue):
     def __init__(
-        self, dataset: Any, device_ordinal: int, prefetch_depth: Optional[int], optimise_latency: bool
+        self, dataset: tf.data.Dataset, device_ordinal: int, prefetch_depth: Optional[int], optimise_latency: bool
     ) -> None:
         refuse(feed_findings("the infeed", nest.flatten(dataset.element_spec)))
         super().__init__(

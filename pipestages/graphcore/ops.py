@@ -37,7 +37,7 @@ def tracing(replicas: int) -> Iterator[Tracing]:
         _current.tracing = None
 
 
-def cross_replica_sum(x: Any, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
+def cross_replica_sum(x: tf.Tensor, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
     pipeline = current_tracing()
     if pipeline and group_size and (group_size < 0 or pipeline.replicas % group_size) and pipeline.replicas > 1:
         raise ValueError(f"replica_group_size is {group_size}, which does not divide the {pipeline.replicas} replicas.")
@@ -48,7 +48,7 @@ def cross_replica_sum(x: Any, group_size: Optional[int] = None, name: Optional[s
     return sdk.call("cross_replica_sum", x=tf.convert_to_tensor(x), replica_group_size=group_size, name=name)
 
 
-def cross_replica_mean(x: Any, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
+def cross_replica_mean(x: tf.Tensor, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
     """Made from the sum, which every release has and can differentiate."""
     x, pipeline = tf.convert_to_tensor(x), current_tracing()
     if pipeline:

@@ -45,12 +45,12 @@ class _State:
 
     settings: Dict[str, Any] = field(default_factory=dict)
     given: Optional[config.Summary] = None
-    made: Any = None
+    made: object = None
     reported: Optional[config.Summary] = None
 
 
 @functools.lru_cache(maxsize=1)
-def _state_of(package: Any) -> _State:
+def _state_of(package: object) -> _State:
     return _State()
 
 

@@ -10,7 +10,7 @@ _FEED_DTYPES = (tf.float32, tf.float16, tf.int32, tf.int8, tf.uint8, tf.bool)
 _NO_TENSORS = (tf.Operation, tf.SparseTensor, tf.RaggedTensor, tf.TensorArray, type(None))
 
 
-def feed_findings(feed: str, values: Iterable[Any]) -> Iterator[Finding]:
+def feed_findings(feed: str, values: Iterable[tf.Tensor]) -> Iterator[Finding]:
     """The faults in one entry of the queue that messages call `feed`. `values` are its tensors, or their specs."""
     for index, value in enumerate(values):
         place = f"Tensor {index} of {feed}"
@@ -66,5 +66,5 @@ def _fault_of_last(spec: PipelineSpec, outputs: Any) -> str:
     return f"{_described(odd[0])} among its outputs. Return dense tensors" if odd else ""
 
 
-def _described(value: Any) -> str:
+def _described(value: object) -> str:
     return "None" if value is None else f"a value of type {type(value).__name__}"

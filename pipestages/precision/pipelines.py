@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, Callable, List, Tuple
+from typing import Any, Callable, List, Sequence, Tuple
 
 from pipestages.base.notices import report_once
 from pipestages.core.backends import ENGINE
@@ -47,7 +47,7 @@ def _rewrite(policy: Settings, ops: List[tf.Operation], outputs: Any) -> Tuple[M
     return made, autocast.converted(outputs)
 
 
-def _cast_stages(policy: Settings, stages: Any) -> List[Stage]:
+def _cast_stages(policy: Settings, stages: Sequence[Stage]) -> List[Stage]:
     handed: List[List[List[bool]]] = [[]] + [[[] for _ in stage.functions] for stage in stages]
     return [
         dataclasses.replace(

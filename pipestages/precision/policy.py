@@ -4,7 +4,7 @@ import json
 import os
 import reprlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Optional
+from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Optional, Union
 
 import yaml
 
@@ -43,7 +43,7 @@ class PrecisionPolicy(Settings):
     """
 
     @classmethod
-    def parse(cls, value: Any) -> "PrecisionPolicy":
+    def parse(cls, value: Union["PrecisionPolicy", Mapping[str, Any], PathLike, None]) -> "PrecisionPolicy":
         """Make a policy from any of the forms that the config key `precision_policy` takes.
 
         Args:

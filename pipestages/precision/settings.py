@@ -2,7 +2,7 @@
 
 import dataclasses
 import reprlib
-from typing import Any, Collection, Optional, Tuple
+from typing import Collection, Optional, Tuple
 
 from pipestages.errors import UserError, suggest
 from pipestages.precision import op_lists
@@ -48,7 +48,7 @@ class Settings:
         return 2.0 ** -_FRACTION_BITS[self.autocast]
 
 
-def _dtype_name(value: Any) -> Optional[str]:
+def _dtype_name(value: object) -> Optional[str]:
     name = str(getattr(value, "name", value)).strip().lower()
     if name not in DTYPES:
         raise UserError(f"autocast is {reprlib.repr(value)}, not bfloat16, float16 or float32.{suggest(name, DTYPES)}")

@@ -85,7 +85,7 @@ def _check_gradients_untouched(optimizer: tf.train.Optimizer) -> None:
             )
 
 
-def _fuse_adam(chain: List[Any], fused: bool) -> None:
+def _fuse_adam(chain: List[tf.train.Optimizer], fused: bool) -> None:
     rule = chain[-1]
     if isinstance(rule, AdamW):
         rule.fused = fused
@@ -96,7 +96,7 @@ def _fuse_adam(chain: List[Any], fused: bool) -> None:
         report_once(f"fused_adam has no effect: the optimizer is {type(rule).__name__}.")
 
 
-def _fuse_clipping(chain: List[Any], fused: bool) -> None:
+def _fuse_clipping(chain: List[tf.train.Optimizer], fused: bool) -> None:
     clips = [link for link in chain if isinstance(link, ClipByGlobalNorm)]
     scalers = [link for link in chain if isinstance(link, LossScaleOptimizer)]
     for clip in clips:

@@ -1,7 +1,7 @@
 """The built-in schedules.
 
 A rule gives the ticks at which a stage runs each kind of action for micro-batch 0, and how much later it runs them for
-micro-batch i. Each device takes its stages' actions in tick order. Every action's tick is later than those of the
+micro-batch i. Each device takes its stages' actions in tick order. No action's tick is earlier than those of the
 actions it needs, so no mapping of stages to devices and no count can deadlock. Ticks only order; nothing waits for one.
 
 Legend: d is the stage's place among the p places of the pipeline, on n devices; m is the number of micro-batches.

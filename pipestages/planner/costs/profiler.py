@@ -38,7 +38,9 @@ def profiling_schedule(schedules: Sequence[PipelineSchedule]) -> PipelineSchedul
     return schedules[0] if set(schedules) <= set(SCHEDULES_WITH_A_FORMULA) else PipelineSchedule.ZeroBubble
 
 
-def measure(names: Sequence[str], step: Any, initializer: Any, feed: Optional[Mapping[Any, Any]] = None) -> Profile:
+def measure(
+    names: Sequence[str], step: Any, initializer: tf.Operation, feed: Optional[Mapping[Any, Any]] = None
+) -> Profile:
     """Runs the default graph's pipeline from fresh weights, and counts each of its stages as one layer."""
     graph = tf.get_default_graph()
     built = built_pipelines(graph)[-1]

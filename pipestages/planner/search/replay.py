@@ -40,7 +40,7 @@ def peak_counts(schedule: PipelineSchedule, devices: Sequence[int], count: int) 
 
 def step_times(
     schedule: PipelineSchedule, devices: Sequence[int], count: int, costs: Any, longest: int = LONGEST
-) -> Any:
+) -> np.ndarray:
     """The simulated step times. `costs` is the forward time, the backward time, and W's part of that, by stage."""
     if count > longest:
         half = longest // 2
@@ -49,8 +49,8 @@ def step_times(
     forward, backward, weight_gradient = map(np.asarray, costs)
     times = {Kind.F: forward, Kind.BW: backward, Kind.B: backward - weight_gradient, Kind.W: weight_gradient}
     rows = {kind: list(time) for kind, time in times.items()}
-    free: Dict[int, Any] = dict.fromkeys(devices, np.zeros(forward.shape[1:]))
-    ended: List[Any] = []
+    free: Dict[int, np.ndarray] = dict.fromkeys(devices, np.zeros(forward.shape[1:]))
+    ended: List[np.ndarray] = []
     for stage, kind, awaited in _order(schedule, tuple(devices), count):
         start = free[devices[stage]]
         for place in awaited:
