@@ -1,9 +1,9 @@
-"""Where a config cuts the model: by `pipeline_stages`, by `layers_per_ipu`, or into equal shares."""
+"""Where a config cuts the model: by `pipeline_stages`, by `layers_per_ipu`, or evenly."""
 
-import itertools
 from typing import List, Tuple
 
 from bert import layout
+from pipestages.base.layers_per_device import even_cut, layer_counts
 from pipestages.config.keys import is_auto
 from pipestages.errors import UserError
 from pipestages.run import Config
@@ -20,16 +20,16 @@ def stages_and_devices(config: Config, head: str) -> Cuts:
         devices = devices or _implied_devices(config)
         if len(devices) > depth:
             raise UserError(
-                f"{len(devices)} stages with equal shares need as many encoder layers, but num_hidden_layers is "
+                f"{len(devices)} stages of an even cut need as many encoder layers, but num_hidden_layers is "
                 f"{depth}. Use fewer devices, or give pipeline_stages."
             )
-        stages = layout.even_stages(depth, head, len(devices))
+        stages = layout.stages_with(even_cut(depth, len(devices)), head)
     layout.check_layout(stages, devices, depth, head)
     devices = devices or list(range(len(stages)))
     if _binds_shards(config) and config["shards"] != len(set(devices)):
         raise UserError(
             f"shards is {config['shards']}, but pipeline_stages and device_mapping use {len(set(devices))}. "
-            "Remove shards, or set those two to null for equal shares."
+            "Remove shards, or set those two to null for an even cut."
         )
     return stages, devices
 
@@ -48,14 +48,10 @@ def _implied_devices(config: Config) -> List[int]:
 
 
 def _by_layers_per_ipu(config: Config, head: str) -> Cuts:
-    from pipestages.compose.layers_per_device import layer_devices  # Its package loads TensorFlow.
-
     depth, counts = config["num_hidden_layers"], config["layers_per_ipu"]
     shards = config["shards"] if "shards" in config.given or list(counts) == [-1] else None
-    tokens = layout.model_tokens(depth, head)
-    groups = [tokens[:2], *[["hid"]] * depth, tokens[2 + depth :]]
-    runs = itertools.groupby(zip(layer_devices(counts, depth, shards), groups), lambda pair: pair[0])
-    stages = {device: [token for _, group in run for token in group] for device, run in runs}
+    by_device = enumerate(layout.stages_with(layer_counts(counts, depth, shards), head))
+    stages = {device: tokens for device, tokens in by_device if tokens}
     implied = {"pipeline_stages": list(stages.values()), "device_mapping": list(stages), "pipeline_splits": None}
     for other, value in implied.items():
         if config[other] not in (None, value):

@@ -20,9 +20,9 @@ def model_tokens(depth: int, head: str, table_blocks: int = 1) -> List[str]:
     return ["emb"] * table_blocks + ["pos"] + ["hid"] * depth + vocabulary_logits + [head]
 
 
-def even_stages(depth: int, head: str, count: int) -> List[List[str]]:
-    """`count` stages with equal shares of the encoder layers. Earlier stages take those left over."""
-    stages = [["hid"] * (depth // count + (stage < depth % count)) for stage in range(count)]
+def stages_with(counts: Sequence[int], head: str) -> List[List[str]]:
+    """Stages with so many encoder layers each. The first has the embeddings too, and the last the heads."""
+    stages = [["hid"] * count for count in counts]
     stages[0] = ["emb", "pos"] + stages[0]
     stages[-1] += model_tokens(0, head)[2:]
     return stages
@@ -43,7 +43,7 @@ def check_layout(stages: Stages, devices: Optional[Sequence[int]], depth: int, h
     if tokens.count("hid") != depth:
         raise UserError(
             f"pipeline_stages has {tokens.count('hid')} hid, but num_hidden_layers is {depth}. Change one of them, "
-            "or set pipeline_stages and device_mapping to null for equal shares."
+            "or set pipeline_stages and device_mapping to null for an even cut."
         )
     expected = model_tokens(depth, head, max(tokens.count("emb"), 1))
     if tokens != expected:

@@ -11,7 +11,7 @@ from bert.weights.export import export_model
 from pipestages.errors import UserError
 from pipestages.optim import rates
 from pipestages.run import Config, Examples, Mode, Model, Program
-from pipestages.run.model import Arrays, Shapes
+from pipestages.run.model import Arrays, Shapes, program_of
 
 HUGGING_FACE_FOLDER = "huggingface"
 
@@ -33,9 +33,9 @@ class BertModel(Model):
         return "task" in settings or "num_attention_heads" in settings
 
     def program(self, mode: Mode, learning_rate: Any) -> Program:
-        from bert.program import program
+        from bert.program import pipeline_parts
 
-        return program(self.config, mode, learning_rate, self.automatic_assignment)
+        return program_of(*pipeline_parts(self.config, mode, learning_rate, self.automatic_assignment))
 
     def train_data(self, start: int) -> Any:
         return self._task.training_source().train_data(self.config["micro_batch_size"], self.config["seed"], start)

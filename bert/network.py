@@ -1,26 +1,32 @@
 """`build_network`: the whole model as one pipeline op, for programs that run their own loop."""
 
 import dataclasses
-import enum
-from typing import Any, Dict, Mapping, Optional, Union
+from typing import TYPE_CHECKING, Any, Dict, Mapping, Optional, Union
 
 import pipestages as ps
 from bert.config import BertConfig
 from bert.keys import KEYS, PRETRAINING
 from bert.settings import resolve
+from pipestages.config.checked import pipeline_settings
+from pipestages.config.mapping import build_for_script
 from pipestages.errors import UserError
 from pipestages.run import Config, Mode
 
+if TYPE_CHECKING:
+    from pipestages.tfcompat import tf
+
+Architecture = Union[BertConfig, Mapping[str, Any], None]
+
 
 def build_network(
-    infeed: Any,
-    outfeed: Any,
+    infeed: "ps.InfeedQueue",
+    outfeed: "ps.OutfeedQueue",
     iterations_per_step: int = 1,
-    bert_config: Union[BertConfig, Mapping[str, Any], None] = None,
+    bert_config: Architecture = None,
     opts: Optional[Mapping[str, Any]] = None,
-    learning_rate: Any = None,
+    learning_rate: Union[float, "tf.Tensor", None] = None,
     is_training: bool = True,
-) -> Any:
+) -> "tf.Operation":
     """Builds BERT or GroupBERT in the default graph, and returns the op that runs its pipeline.
 
     Args:
@@ -29,41 +35,37 @@ def build_network(
             in pre-training then mlm_loss, nsp_loss, mlm_acc and nsp_acc, and last the learning rate. Inference
             enqueues a dict for each micro-batch, with one row per example.
         iterations_per_step: how many weight updates, or rounds of inference, one run of the op makes.
-        bert_config: the architecture, or a mapping of its keys. It overrides `opts`.
-        opts: config keys, such as the content of one of Graphcore's JSON files.
+        bert_config: the architecture, or a mapping of its keys. It overrides `opts`; None leaves it to them.
+        opts: config keys, such as the content of one of Graphcore's JSON files. They mean what they do on the command
+            line. Those for the data, the rate and the loop are reported once, and an unknown one is refused.
         learning_rate: a number or a float32 scalar tensor; needed only for training.
         is_training: false leaves out dropout and the optimizer.
+
+    Example:
+        >>> import pipestages as ps
+        >>> import bert.data
+        >>> config = bert.BertConfig(100, hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+        >>> examples = bert.data.generated("glue", bert.data.Shape(seq_length=16, vocab_size=100), count=8)
+        >>> infeed, outfeed = ps.InfeedQueue(examples.train_data(micro_batch_size=2)), ps.OutfeedQueue()
+        >>> opts = {"task": "GLUE", "seq_length": 16, "gradient_accumulation_count": 2}
+        >>> step = bert.build_network(infeed, outfeed, bert_config=config, opts=opts, is_training=False)
+        >>> sorted(outfeed.dequeue())
+        ['logits']
     """
-    from bert.program import program  # These load TensorFlow, which `import bert` must not.
-    from pipestages.run.runner import prepare_backend
+    from bert.program import pipeline_parts  # It loads TensorFlow, which `import bert` must not.
 
     if is_training and learning_rate is None:
         raise UserError("build_network needs a learning_rate to train. For inference, pass is_training=False.")
-    named = {name: value.name if isinstance(value, enum.Enum) else value for name, value in (opts or {}).items()}
-    config = resolve(Config.parse(KEYS, named, _architecture(bert_config)))
-    if config["pipeline_splits"]:
-        raise UserError("build_network cannot plan its cuts. Give pipeline_stages, or use compose.auto_plan.")
-    prepare_backend(config)
+    config = resolve(Config.parse(KEYS, opts or {}, _architecture(bert_config)))
+    pipeline_settings(KEYS, opts or {})  # For its report: `resolve` needs init_checkpoint and micro_batch_size too.
     inference = Mode.EVAL if config["task"] == PRETRAINING else Mode.PREDICT
-    built = program(config, Mode.TRAIN if is_training else inference, learning_rate)
-    return ps.pipeline(
-        built.stages,
-        gradient_accumulation_count=config["gradient_accumulation_count"],
-        repeat_count=iterations_per_step,
-        inputs=list(built.inputs),
-        infeed_queue=infeed,
-        outfeed_queue=outfeed,
-        optimizer_function=built.optimizer_function,
-        device_mapping=built.device_mapping,
-        pipeline_schedule=ps.PipelineSchedule.parse(config["pipeline_schedule"]),
-        recompute=is_training and config["enable_recomputation"],
-        merge_weight_gradients=config["merge_weight_gradients"] if is_training else 1,
-        precision=ps.PrecisionPolicy.parse(config["precision_policy"]),
-        **built.options,
+    model, _, _ = pipeline_parts(config, Mode.TRAIN if is_training else inference, learning_rate)
+    return build_for_script(
+        config, **model, repeat_count=iterations_per_step, infeed_queue=infeed, outfeed_queue=outfeed
     )
 
 
-def _architecture(bert_config: Any) -> Dict[str, Any]:
+def _architecture(bert_config: Architecture) -> Dict[str, Any]:
     if isinstance(bert_config, BertConfig):  # Left unset, this activation would follow the conventions of `opts`.
         activation = bert_config.feed_forward_act or bert_config.hidden_act
         return {**dataclasses.asdict(bert_config), "feed_forward_act": activation}

@@ -1,6 +1,6 @@
 """Layers, cuts, loss and optimizer, put together. `build_network` and the command line both run this."""
 
-from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, Union
 
 from bert import layout, optimizer
 from bert.architecture.ops import Ops
@@ -10,8 +10,7 @@ from bert.losses import head_and_outputs
 from pipestages import compose
 from pipestages.base.notices import report_once
 from pipestages.core.backends import GRAPHCORE, choose_backend
-from pipestages.core.options import RecomputationMode
-from pipestages.run import Config, Mode, Program
+from pipestages.run import Config, Mode
 from pipestages.tfcompat import tf, visible_gpus
 
 
@@ -26,17 +25,16 @@ def network(config: Config, mode: Mode) -> compose.Network:
     return compose.Network(layers, {name: name for name in outputs}, head)
 
 
-def program(
+def pipeline_parts(
     config: Config,
     mode: Mode,
-    learning_rate: Any,
+    learning_rate: Union[float, tf.Tensor, None],
     automatic: Callable[[Sequence[compose.Layer]], Optional[compose.Assignment]] = lambda layers: None,
-) -> Program:
-    """`automatic` gives the planner's cuts, if they replace those of the config."""
+) -> Tuple[Dict[str, Any], List[str], compose.Assignment]:
+    """The model's keywords of `pipeline()`, its outputs' names and its cuts. `automatic` may give the planner's."""
     if config["trim_padding"] and choose_backend() == GRAPHCORE:
         report_once("trim_padding has no effect on IPUs, which need fixed shapes.")
         config = config.replace(trim_padding=False)
-    is_training = mode is Mode.TRAIN
     model = network(config, mode)
     configured = compose.Assignment(layout.layer_names(config["pipeline_stages"]), config["device_mapping"])
     assignment = automatic(model.layers) or configured
@@ -47,29 +45,17 @@ def program(
         partials_type=config["partials_type"],
         matmul_only=True,
     )
-    training = optimizer.training(config) if is_training else None
-    arguments = compose.pipeline_arguments(model, assignment, training, config["replicas"], stage_options)
-    return Program(
-        stages=arguments.pop("computational_stages"),
-        outputs=list(model.outputs),
-        optimizer_function=arguments.pop("optimizer_function", None),
-        inputs=[learning_rate] if is_training else [],
-        device_mapping=arguments.pop("device_mapping"),
-        layers=assignment.stages,
-        options={**arguments, **_options(config, is_training)},
-    )
-
-
-def _options(config: Config, is_training: bool) -> Dict[str, Any]:
-    if not is_training:
-        return {}
-    options: Dict[str, Any] = {"accumulate_outfeed": True}  # A step may have thousands of micro-batches.
-    options["recomputation_mode"] = RecomputationMode[config["recomputation_mode"]]
-    if config["variable_offloading"] is not None:
-        options["offload_weight_update_variables"] = config["variable_offloading"]
-    if config["replicated_tensor_sharding"] and config["replicas"] > 1:
-        options["replicated_optimizer_state_sharding"] = True
-    return options
+    training = optimizer.training(config) if mode is Mode.TRAIN else None
+    arguments = compose.pipeline_arguments(model, assignment, training, options=stage_options)
+    if training:
+        arguments.update(
+            inputs=[learning_rate],
+            accumulate_outfeed=True,  # A step may have thousands of micro-batches.
+            recomputation_mode=config["recomputation_mode"],
+            offload_weight_update_variables=config["variable_offloading"],
+            replicated_optimizer_state_sharding=bool(config["replicated_tensor_sharding"]) and config["replicas"] > 1,
+        )
+    return arguments, list(model.outputs), assignment
 
 
 def _types(config: Config) -> Tuple[tf.DType, tf.DType]:

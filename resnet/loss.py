@@ -4,23 +4,26 @@ from typing import Any, Dict, Mapping, Tuple
 
 from pipestages.tfcompat import tf
 from resnet.layers import channels_of
+from resnet.settings import training_config
 
 
 def calculate_loss(logits: tf.Tensor, label: tf.Tensor, opts: Mapping[str, Any]) -> Tuple[tf.Tensor, ...]:
-    """Returns the loss, the mean cross-entropy and the accuracy, which is a fraction.
+    """The loss, the mean cross-entropy and the accuracy, which is a fraction.
 
-    `label` holds a class per example or, after mixing, a row of class weights. The loss is the cross-entropy plus any
-    regularizers of the model; weight decay is the optimizer's business and is not in it.
+    The loss is the cross-entropy plus any regularizers of the model. Weight decay is left to the optimizer.
 
-    `opts["label_smoothing"]` takes that share of the weight from the label and gives it to the other classes, or, if
-    `opts["smooth_over"]` is "all", to all classes, as Keras and PyTorch do.
+    Args:
+        logits: a row for each example.
+        label: a class for each example or, after mixing, a row of class weights.
+        opts: config keys. `label_smoothing` takes that much of the weight from the label and gives it to the other
+            classes, or, if `smooth_over` is "all", to all classes, as Keras and PyTorch do.
     """
-    logits, classes = tf.cast(logits, tf.float32), channels_of(logits)
-    smoothing = float(opts.get("label_smoothing") or 0)
+    config, logits, classes = training_config(opts), tf.cast(logits, tf.float32), channels_of(logits)
+    smoothing = config["label_smoothing"]
     mixed = label.shape.ndims == 2
     if mixed or smoothing:
         weights = label if mixed else _one_hot(label, classes)
-        floor = smoothing / (classes if opts.get("smooth_over") == "all" else classes - 1)
+        floor = smoothing / (classes if config["smooth_over"] == "all" else classes - 1)
         losses = tf.nn.softmax_cross_entropy_with_logits_v2(weights * (1 - floor * classes) + floor, logits)
     else:
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=label, logits=logits)

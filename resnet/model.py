@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, Optional, Sequence
 from pipestages import compose
 from pipestages.optim import rates
 from pipestages.run import Config, Examples, Mode, Model, Program
-from pipestages.run.model import Arrays, Shapes
+from pipestages.run.model import Arrays, Shapes, program_of
 from pipestages.run.storage import hub
 from pipestages.tfcompat import tf
 from resnet import labels, pretrained, settings
@@ -40,13 +40,12 @@ class ResNetModel(Model):
         layers = compose.chain(ResNet.from_config(config, mode is Mode.TRAIN).named_layers(), value="image")
         splits, devices = config["pipeline_splits"], config["device_mapping"]
         assignment = self.automatic_assignment(layers) or compose.Assignment.split_before(layers, splits, devices)
-        program = functools.partial(Program, device_mapping=assignment.devices, layers=assignment.stages)
         if mode is Mode.TRAIN:
-            options = training_arguments(layers, assignment, config)
-            stages, optimizer_function = options.pop("computational_stages"), options.pop("optimizer_function")
-            del options["device_mapping"]
-            options["outfeed_mask"] = [name not in _LOGGED for name in OUTPUTS]
-            return program(stages, _LOGGED, optimizer_function, [learning_rate], options=options)
+            arguments = training_arguments(layers, assignment, config, learning_rate)
+            return program_of(
+                {**arguments, "outfeed_mask": [name not in _LOGGED for name in OUTPUTS]}, _LOGGED, assignment
+            )
+        program = functools.partial(Program, device_mapping=assignment.devices, layers=assignment.stages)
         if mode is Mode.PREDICT:
             return program(compose.Network(layers, {"logits": "image"}).stages(assignment))
         scores = ["loss", "accuracy"] + (["top5_accuracy"] if config["num_classes"] > 10 else [])

@@ -1,14 +1,17 @@
 """A ResNet as a list of named tensor-to-tensor layers, between any two of which a pipeline may be cut."""
 
 import functools
-from typing import Any, Callable, Dict, List, Mapping
+from typing import Any, Callable, Dict, List, Mapping, Optional
 
 from pipestages import compose
 from pipestages.base.notices import report_once
+from pipestages.config.checked import Config, pipeline_settings
+from pipestages.config.mapping import refuse_planning
 from pipestages.core.backends import GRAPHCORE, choose_backend
 from pipestages.tfcompat import tf
 from resnet import settings
 from resnet.architecture import Architecture, Unit
+from resnet.keys import KEYS
 from resnet.layers import Layers, weightless_shortcut
 from resnet.norms import BatchNorm, GroupNorm, Norm
 
@@ -75,9 +78,12 @@ class ResNet:
 def staged_model(opts: Mapping[str, Any], is_training: bool = True) -> List[Function]:
     """The ResNet that `opts` describes, cut at its `pipeline_splits`: one tensor-to-tensor callable per stage.
 
-    `opts` holds config keys; any others in it are left alone.
+    Args:
+        opts: config keys, of which `dataset` is required. Those that do not bear on a pipeline are reported once.
+        is_training: false has batch norm use its moving statistics.
     """
-    config = settings.from_opts(opts)
+    config = settings.resolve(Config.parse(KEYS, pipeline_settings(KEYS, opts)))
+    refuse_planning(config)
     layers = ResNet.from_config(config, is_training).named_layers()
     assignment = compose.Assignment.split_before(compose.chain(layers), config["pipeline_splits"])
     return [functools.partial(_in_turn, [layers[name] for name in names]) for names in assignment.stages]
@@ -89,7 +95,7 @@ def _in_turn(functions: List[Function], x: tf.Tensor) -> tf.Tensor:
     return x
 
 
-def _compute_dtype(precision: Any) -> tf.DType:
+def _compute_dtype(precision: Optional[str]) -> tf.DType:
     if choose_backend() == GRAPHCORE:
         if precision == "16.16":
             report_once("precision is 16.16, but the weights are kept in float32, as with 16.32.")

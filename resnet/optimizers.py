@@ -3,74 +3,58 @@
 from typing import Any, Callable, Mapping
 
 from pipestages import compose, optim
-from pipestages.errors import UserError
+from pipestages.run import Config
 from pipestages.tfcompat import tf
 from resnet import moving
-from resnet.keys import KEYS
-
-_KEYS = {key.name: key for key in KEYS}
+from resnet.settings import training_config
 
 
 def get_optimizer(opts: Mapping[str, Any]) -> Callable[[tf.Tensor], tf.train.Optimizer]:
-    """A function from the rate to `opts["optimiser"]`, with weight decay and the update of the moving statistics.
+    """A function that makes the optimizer from the rate, with weight decay and the update of the moving statistics.
 
     The optimizer expects the rate divided by `lr_scale`, and mean gradients multiplied by it.
+
+    Args:
+        opts: config keys: `optimiser` and its own keys, `weight_decay`, `wd_exclude`, `BN_decay`, `loss_scaling` and
+            `lr_scale`. A `dataset` or `model_family` sets the default decay, which is otherwise 0.
     """
-    decay = _setting(opts, "weight_decay")
+    config = training_config(opts)
 
     def build(rate: tf.Tensor) -> tf.train.Optimizer:
-        optimizer = _update_rule(opts, rate)
+        optimizer, decay = _update_rule(config, rate), config["weight_decay"]
         if decay:
-            optimizer = optim.WeightDecay(optimizer, decay, _setting(opts, "wd_exclude") or (), lr_scale=lr_scale(opts))
-        return moving.MovingStatistics(optimizer, _setting(opts, "BN_decay"))
+            optimizer = optim.WeightDecay(optimizer, decay, config["wd_exclude"] or (), lr_scale=lr_scale(config))
+        return moving.MovingStatistics(optimizer, config["BN_decay"])
 
     return build
 
 
-def lr_scale(opts: Mapping[str, Any]) -> float:
+def lr_scale(config: Config) -> float:
     """What the rate is divided by. SGD and momentum are linear in the gradient, so the loss scale can cancel there."""
-    if opts.get("lr_scale") is not None:
-        return float(opts["lr_scale"])
-    scale = _loss_scale(opts)
-    return scale if scale != "dynamic" and _setting(opts, "optimiser") in ("SGD", "momentum") else 1.0
+    cancels = config["loss_scaling"] != "dynamic" and config["optimiser"] in ("SGD", "momentum")
+    return config["lr_scale"] or (config["loss_scaling"] if cancels else 1.0)
 
 
-def training(opts: Mapping[str, Any], micro_batches: int) -> compose.Training:
+def training(config: Config) -> compose.Training:
     """How to train on the mean gradient of a step, from a last stage that has already divided the rate."""
-    scale = _loss_scale(opts)
     return compose.Training(
-        get_optimizer(opts),
-        loss_scale=optim.DynamicScale() if scale == "dynamic" else scale,
-        lr_scale=lr_scale(opts),
-        gradient_scale=1 / micro_batches,
+        get_optimizer(config),
+        loss_scale=optim.DynamicScale() if config["loss_scaling"] == "dynamic" else config["loss_scaling"],
+        lr_scale=lr_scale(config),
+        gradient_scale=1 / config["gradient_accumulation_count"],
         unscaled=moving.NAMES,
         learning_rate="scaled_rate",
         prescaled_rate=True,
     )
 
 
-def _update_rule(opts: Mapping[str, Any], rate: tf.Tensor) -> tf.train.Optimizer:
-    name, momentum = _setting(opts, "optimiser"), _setting(opts, "momentum")
+def _update_rule(config: Config, rate: tf.Tensor) -> tf.train.Optimizer:
+    name, momentum = config["optimiser"], config["momentum"]
     if name == "SGD":
         return tf.train.GradientDescentOptimizer(rate)
     if name == "momentum":
         return tf.train.MomentumOptimizer(rate, momentum)
     if name == "RMSprop":
-        decay, epsilon = _setting(opts, "rmsprop_decay"), _setting(opts, "rmsprop_epsilon")
-        return tf.train.RMSPropOptimizer(rate, decay, momentum, epsilon)
-    decay, eta, epsilon = (_setting(opts, key) for key in ("lars_weight_decay", "lars_eeta", "lars_epsilon"))
+        return tf.train.RMSPropOptimizer(rate, config["rmsprop_decay"], momentum, config["rmsprop_epsilon"])
+    decay, eta, epsilon = config["lars_weight_decay"], config["lars_eeta"], config["lars_epsilon"]
     return optim.LARS(rate, momentum, decay, eta, epsilon, exclude=("beta", "gamma", "bias"))
-
-
-def _loss_scale(opts: Mapping[str, Any]) -> Any:
-    return 1.0 if opts.get("loss_scaling") is None else _setting(opts, "loss_scaling")
-
-
-def _setting(opts: Mapping[str, Any], name: str) -> Any:
-    """A key's checked value, since a script's `opts` has not been through the config reader."""
-    if opts.get(name) is None:
-        return _KEYS[name].default
-    try:
-        return _KEYS[name].type(opts[name])
-    except ValueError as error:
-        raise UserError(f"{name} is {opts[name]!r}: {error}") from None

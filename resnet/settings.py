@@ -1,15 +1,18 @@
 """Completes a config: the defaults that depend on other keys, and the checks across keys."""
 
-from typing import Any, Dict, List, Mapping
+import contextlib
+from typing import Any, Dict, List, Mapping, Optional
 
+from pipestages.base.documents import normal_spelling
 from pipestages.base.notices import report_once
+from pipestages.config.checked import pipeline_settings
 from pipestages.config.keys import is_auto
 from pipestages.errors import UserError
 from pipestages.run import Config
 from resnet.architecture import Architecture
 from resnet.data import folders
 from resnet.data.catalogue import DATASETS, data_dir
-from resnet.keys import KEYS
+from resnet.keys import KEYS, NETWORK_KEYS
 
 _FAMILY_DEFAULTS: Dict[str, Dict[str, Any]] = {
     "cifar": {
@@ -40,29 +43,52 @@ def resolve(config: Config) -> Config:
     """The config with every default filled in. It reads no data, beyond the class names of `dataset: folder`."""
     if config["dataset"] is None:
         raise UserError(f"The config names no dataset. Set dataset to one of {', '.join(DATASETS)}.")
-    defaults = _defaults(config)
-    config = config.replace(**{name: value for name, value in defaults.items() if config[name] is None})
+    config = _fill(config, _defaults(config))
     config = config.replace(**_norm(config), **_classes(config), **_layout(config))
     _check(config)
     _report_unused(config)
     return config
 
 
-def from_opts(opts: Mapping[str, Any]) -> Config:
-    """A completed config from a script's options, which may hold keys of the script's own."""
-    names = {"seed", "replicas", *(key.name for key in KEYS)}
-    schedule = opts.get("pipeline_schedule")  # In a script it may be a member of the enum, or a table.
-    named = {"pipeline_schedule": getattr(schedule, "name", schedule if isinstance(schedule, str) else None)}
-    return resolve(Config.parse(KEYS, {name: value for name, value in opts.items() if name in names}, named))
+def training_config(opts: Mapping[str, Any]) -> Config:
+    """The config for training any classifier by a script's `opts`. The network's keys are the model's to read."""
+    if isinstance(opts, Config):
+        return opts
+    settings, network = pipeline_settings(KEYS, opts), {normal_spelling(key.name) for key in NETWORK_KEYS}
+    config = Config.parse(KEYS, {name: raw for name, raw in settings.items() if normal_spelling(name) not in network})
+    with contextlib.suppress(UserError):  # A script's own model may have a data set of its own, and so no family.
+        named = {name: raw for name, raw in settings.items() if normal_spelling(name) in ("dataset", "model_family")}
+        config = _fill(config, _FAMILY_DEFAULTS.get(_family(Config.parse(KEYS, named)), {}))
+    _report_unused(config)
+    # A script sees the divided rate, so a loss scale that it did not ask for must cancel on the gradients.
+    return config if "loss_scaling" in config.given else _fill(config, {"lr_scale": 1.0})
+
+
+def stage_devices(config: Config, stages: int) -> List[int]:
+    """A device for each stage."""
+    shards = config["shards"]
+    devices = config["device_mapping"] or _implied_devices(stages, shards, config["pipeline_schedule"])
+    if len(devices) != stages:
+        raise UserError(f"The model has {stages} stages, but device_mapping lists {len(devices)}.")
+    if shards not in (None, len(set(devices))):
+        raise UserError(f"shards is {shards}, but device_mapping uses {len(set(devices))} devices.")
+    return devices
 
 
 def architecture(config: Mapping[str, Any]) -> Architecture:
     return Architecture(config["model_family"], config["model_size"], config["num_classes"], config["variant"])
 
 
+def _fill(config: Config, defaults: Mapping[str, Any]) -> Config:
+    return config.replace(**{name: value for name, value in defaults.items() if config[name] is None})
+
+
+def _family(config: Config) -> str:
+    return config["model_family"] or (DATASETS[config["dataset"]].family if config["dataset"] else "")
+
+
 def _defaults(config: Config) -> Dict[str, Any]:
-    facts = DATASETS[config["dataset"]]
-    family = config["model_family"] or facts.family
+    facts, family = DATASETS[config["dataset"]], _family(config)
     return {
         "model_family": family,
         "image_size": facts.image_size or 32,
@@ -101,28 +127,23 @@ def _layout(config: Config) -> Dict[str, Any]:
         return {"pipeline_splits": [], "shards": 1, "device_mapping": [0]}
     if is_auto(config):
         return {"shards": config["shards"] or 2}
-    splits, shards = list(config["pipeline_splits"]), config["shards"]
-    devices = config["device_mapping"] or _devices(len(splits), shards, config["pipeline_schedule"])
-    if len(devices) != len(splits) + 1:
-        raise UserError(f"pipeline_splits makes {len(splits) + 1} stages, but device_mapping lists {len(devices)}.")
-    if shards not in (None, len(set(devices))):
-        raise UserError(f"shards is {shards}, but device_mapping uses {len(set(devices))} devices.")
+    splits = list(config["pipeline_splits"])
+    devices = stage_devices(config, len(splits) + 1)
     return {"pipeline_splits": splits, "shards": len(set(devices)), "device_mapping": devices}
 
 
-def _devices(splits: int, shards: Any, schedule: str) -> List[int]:
-    """A device for each stage. With fewer shards than stages, the schedule may imply which stages share one."""
-    stages = splits + 1
-    if shards in (None, stages):
+def _implied_devices(stages: int, shards: Optional[int], schedule: str) -> List[int]:
+    """With fewer shards than stages, the schedule may imply which stages share a device."""
+    if shards is None or shards == stages:
         return list(range(stages))
     if (shards == 1 and schedule == "Sequential") or (shards < stages and schedule == "Looped"):
         return [stage % shards for stage in range(stages)]
     if stages == 2 * shards and schedule == "ZeroBubbleV":
         return [*range(shards), *reversed(range(shards))]
     raise UserError(
-        f"shards is {shards}, which needs {shards - 1} pipeline_splits, but there are {splits}. Change either. To put "
-        "several stages on one device, set device_mapping, or a pipeline_schedule that implies one: Sequential with "
-        "shards=1, Looped, or ZeroBubbleV with two stages for each shard."
+        f"shards is {shards}, which needs {shards - 1} pipeline_splits, but there are {stages - 1}. Change either. "
+        "To put several stages on one device, set device_mapping, or a pipeline_schedule that implies one: Sequential "
+        "with shards=1, Looped, or ZeroBubbleV with two stages for each shard."
     )
 
 

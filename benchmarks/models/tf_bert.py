@@ -7,7 +7,7 @@ from benchmarks.models import bert_data
 from benchmarks.models.tf_models import Model
 from benchmarks.workloads import Workload
 from bert.keys import KEYS
-from bert.program import program
+from bert.program import pipeline_parts
 from bert.settings import resolve
 from pipestages.run import Config, Mode
 
@@ -42,11 +42,15 @@ def model(workload: Workload, mapping: Sequence[int]) -> Model:
         "device_mapping": list(mapping),
     }
     config = resolve(Config.parse(KEYS, OPTIONS, layout))
-    built = program(config, Mode.TRAIN if workload.trains else Mode.PREDICT, bert_data.LEARNING_RATE)
+    built, _, _ = pipeline_parts(config, Mode.TRAIN if workload.trains else Mode.PREDICT, bert_data.LEARNING_RATE)
     fields = bert_data.fields(workload)
-    stages = list(built.stages)
+    *stages, last = built["computational_stages"]
     if not workload.trains:
         fields = {name: fields[name] for name in bert_data.INPUTS}
-        stages[-1] = lambda *values: tf.reduce_mean(tf.square(built.stages[-1](*values)["start_logits"]))
-    arguments = {"computational_stages": stages, "inputs": built.inputs, "optimizer_function": built.optimizer_function}
+    stages.append(last if workload.trains else lambda *values: tf.reduce_mean(tf.square(last(*values)["start_logits"])))
+    arguments = {
+        "computational_stages": stages,
+        "inputs": built.get("inputs", []),
+        "optimizer_function": built.get("optimizer_function"),
+    }
     return Model(arguments, tf.data.Dataset.from_tensor_slices(fields).cache().repeat(), bert_data.initial)

@@ -16,11 +16,13 @@ _CLS, _SEP, _MASK, _FIRST_WORD = range(1, 5)
 
 
 def generated(task: str, shape: Shape, seed: int = 0, count: int = 1024, num_labels: int = 2) -> Source:
-    """`count` random examples, from half the sequence length to all of it.
+    """A source of random examples, from half the sequence length to all of it.
 
     Args:
         task: "pretraining", "squad" or "glue", in any letter case.
+        shape: the sizes that the examples must fit.
         seed: fixes the examples. Pre-training examples are the same in both layouts.
+        count: how many examples to make.
         num_labels: GLUE's number of classes; 1 means regression.
     """
     name = task.lower()

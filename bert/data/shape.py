@@ -9,7 +9,16 @@ SPECIAL_SLOTS = 3  # [CLS] A [SEP] B [SEP]
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes that examples must fit. Each field is the config key of the same name."""
+    """The sizes that examples must fit. Each field is the config key of the same name.
+
+    Attributes:
+        seq_length: tokens in an example.
+        vocab_size: rows of the word table; every id is below it.
+        max_predictions_per_seq: the most masked tokens in a pre-training example.
+        static_mask: pre-training examples have Graphcore's layout, with the masked tokens first.
+        type_vocab_size: rows of the segment table.
+        max_position_embeddings: rows of the position table.
+    """
 
     seq_length: int = 128
     vocab_size: int = 30522
@@ -27,7 +36,7 @@ class Shape:
             )
 
     def check_pretraining(self) -> None:
-        """Fine-tuning configs carry any value of max_predictions_per_seq, so it is checked only where it is used."""
+        """Refuse a `max_predictions_per_seq` that does not fit. Fine-tuning configs carry any value, and skip this."""
         most = self.seq_length - SPECIAL_SLOTS
         if not 1 <= self.max_predictions_per_seq <= most:
             raise UserError(
@@ -36,5 +45,6 @@ class Shape:
             )
 
     def check_pairs(self) -> None:
+        """Refuse a `type_vocab_size` that cannot tell two segments apart."""
         if self.type_vocab_size < 2:
             raise UserError(f"This data has two segments, but type_vocab_size is {self.type_vocab_size}. Set it to 2.")

@@ -1,7 +1,7 @@
 """Data sets as the run loop takes them."""
 
 import abc
-from typing import Any, Callable, Dict, Mapping, Optional, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Optional, Sequence
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from bert.data.shape import SPECIAL_SLOTS, Shape
 from bert.data.tokenizer import Tokenizer
 from pipestages.errors import UserError
 from pipestages.run import Examples
+
+if TYPE_CHECKING:
+    from pipestages.tfcompat import tf
 
 Arrays = Dict[str, np.ndarray]
 Tensors = Dict[str, Any]
@@ -25,18 +28,24 @@ def graph_function(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Source(abc.ABC):
-    """Examples, each a dict of fields with fixed shapes. The datasets run no Python, so any worker can read them."""
+    """A data set of examples, each a dict of fields with fixed shapes. It runs no Python, so any worker can read it."""
 
     @abc.abstractmethod
     def __len__(self) -> int:
         """The number of examples."""
 
     @abc.abstractmethod
-    def train_data(self, micro_batch_size: int, seed: int = 0, start: int = 0) -> Any:
-        """An endless dataset of micro-batches, in a new order every epoch, leaving out the first `start`."""
+    def train_data(self, micro_batch_size: int, seed: int = 0, start: int = 0) -> "tf.data.Dataset":
+        """An endless `tf.data.Dataset` of micro-batches, in a new order every epoch.
+
+        Args:
+            micro_batch_size: examples in a micro-batch.
+            seed: fixes the order.
+            start: how many micro-batches to leave out at the beginning, to resume a run.
+        """
 
     @abc.abstractmethod
-    def _blocks(self) -> Any:
+    def _blocks(self) -> "tf.data.Dataset":
         """A dataset of all the examples in order, a block at a time."""
 
     def examples(self) -> Examples:
@@ -67,14 +76,14 @@ class ArraySource(Source):
     def __len__(self) -> int:
         return len(next(iter(self._columns.values())))
 
-    def train_data(self, micro_batch_size: int, seed: int = 0, start: int = 0) -> Any:
+    def train_data(self, micro_batch_size: int, seed: int = 0, start: int = 0) -> "tf.data.Dataset":
         from pipestages.run.data import shuffled_indices
 
         take = self._taker()
         indices = shuffled_indices(len(self), micro_batch_size, seed, start)
         return indices.map(graph_function(lambda rows, key: take(rows)))
 
-    def _blocks(self) -> Any:
+    def _blocks(self) -> "tf.data.Dataset":
         from pipestages.tfcompat import tf
 
         return tf.data.Dataset.range(len(self)).batch(BLOCK).map(graph_function(self._taker()))

@@ -26,12 +26,12 @@ def require(module: str, package: str) -> Any:
 
 
 class Tokenizer:
-    """Turns text into the ids of a BERT vocabulary. Text that spells "[SEP]" is ordinary text.
+    """A WordPiece tokenizer, which turns text into the ids of a vocabulary. Text that spells "[SEP]" is ordinary.
 
     Args:
         vocab_file: one token a line; a token's id is its line number, from 0.
         do_lower_case: lower the case and remove accents, as uncased models expect.
-        vocab_size: use only this many tokens, for a model whose word table is shorter than the file.
+        vocab_size: use only this many tokens, for a model whose word table is shorter than the file; None uses all.
     """
 
     def __init__(self, vocab_file: PathLike, do_lower_case: bool = True, vocab_size: Optional[int] = None) -> None:
@@ -61,6 +61,11 @@ class Tokenizer:
         return len(self._tokens)
 
     def id_of(self, token: str) -> int:
+        """A token's id.
+
+        Args:
+            token: an entry of the vocabulary, such as "[MASK]".
+        """
         if token not in self._ids:
             raise UserError(
                 f"{self._path} has no {token} among its first {len(self)} lines. "
@@ -73,17 +78,30 @@ class Tokenizer:
         return np.array([n for n, token in enumerate(self._tokens) if not _RESERVED.fullmatch(token)], np.int32)
 
     def encode(self, texts: Sequence[str]) -> List[np.ndarray]:
-        """Each text's ids, without [CLS] or [SEP]."""
+        """Each text's ids, without [CLS] or [SEP].
+
+        Args:
+            texts: the texts to split into tokens.
+        """
         return [np.array(encoding.ids, np.int32) for encoding in self._encodings(texts)]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> List[Tuple[np.ndarray, np.ndarray]]:
-        """Each text's ids, and for each token the start and end of its characters in the text."""
+        """Each text's ids, and for each token the start and end of its characters in the text.
+
+        Args:
+            texts: the texts to split into tokens.
+        """
         return [
             (np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int32).reshape(-1, 2))
             for encoding in self._encodings(texts)
         ]
 
     def check_fits(self, shape: Shape) -> None:
+        """Refuse a vocabulary that is longer than the model's word table.
+
+        Args:
+            shape: has the model's `vocab_size`.
+        """
         if len(self) > shape.vocab_size:
             raise UserError(
                 f"{self._path} has {len(self)} tokens, but the model's vocab_size is {shape.vocab_size}. "

@@ -10,7 +10,6 @@ from pipestages.base.notices import report_once
 from pipestages.errors import UserError
 from pipestages.run import Config
 from pipestages.run.storage import hub
-from pipestages.run.storage.reading import saved_config
 
 VOCABULARY = "vocab.txt"
 _GOOGLE_CONFIG = "bert_config.json"
@@ -103,6 +102,8 @@ def _google_settings(source: str) -> Dict[str, Any]:
 
 
 def _run_settings(source: str) -> Dict[str, Any]:
+    from pipestages.run.storage.reading import saved_config  # It loads TensorFlow.
+
     saved = saved_config(source) or {}
     if "num_attention_heads" not in saved:
         return {}

@@ -1,4 +1,4 @@
-"""What each stage turned out to hold, as data for the allocation table."""
+"""The allocation table: what each traced stage holds and sends."""
 
 import weakref
 from dataclasses import dataclass, replace
@@ -13,6 +13,9 @@ class StageSummary:
     """One row of the allocation table.
 
     Attributes:
+        stage: the stage's number, from 0.
+        device: its logical device.
+        layers: the names of its layers.
         variables: the trainable variables that the stage made. A tied one counts for its first stage only.
         parameters: how many numbers those hold.
         sends: the dtype and shape of each value that leaves the stage, as text.
@@ -31,7 +34,11 @@ _summaries: MutableMapping[tf.Graph, List[StageSummary]] = weakref.WeakKeyDictio
 
 
 def allocation(graph: Optional[tf.Graph] = None) -> List[StageSummary]:
-    """The stages that were last traced in `graph` (by default, the default graph); empty if none were."""
+    """The allocation table of the stages that were last traced; empty if none were.
+
+    Args:
+        graph: the graph that they were traced in; None is the default graph.
+    """
     return list(_summaries.get(graph or tf.get_default_graph(), ()))
 
 

@@ -6,14 +6,19 @@ import numbers
 from dataclasses import dataclass
 from typing import Iterable, List, Optional, Sequence, Tuple
 
+from pipestages.base.layers_per_device import layer_devices
 from pipestages.compose.layers import Layer, as_names, refuse_repeats
-from pipestages.compose.layers_per_device import layer_devices
 from pipestages.errors import UserError, suggest
 
 
 @dataclass(frozen=True, init=False)
 class Assignment:
-    """Plain data: the names of each stage's layers, and each stage's logical device (by default its own)."""
+    """The cuts of a model: which layers form each stage, and which logical device each stage is on.
+
+    Args:
+        stages: the names of each stage's layers.
+        devices: the device of each stage; None gives each its own.
+    """
 
     stages: Tuple[Tuple[str, ...], ...]
     devices: Tuple[int, ...]
@@ -29,17 +34,34 @@ class Assignment:
 
     @classmethod
     def unsplit(cls, layers: Sequence[Layer]) -> "Assignment":
+        """One stage that has all the layers.
+
+        Args:
+            layers: the model's layers, in order.
+        """
         return cls([[layer.name for layer in layers]])
 
     @classmethod
     def one_per_stage(cls, layers: Sequence[Layer], devices: Optional[Sequence[int]] = None) -> "Assignment":
+        """A stage for each layer.
+
+        Args:
+            layers: the model's layers, in order.
+            devices: the device of each stage; None gives each its own.
+        """
         return cls([[layer.name] for layer in layers], devices)
 
     @classmethod
     def split_before(
         cls, layers: Sequence[Layer], splits: Sequence[str], devices: Optional[Sequence[int]] = None
     ) -> "Assignment":
-        """Each name in `splits` is the first layer of a new stage."""
+        """Stages that start at the named layers.
+
+        Args:
+            layers: the model's layers, in order.
+            splits: the first layer of each stage after the first.
+            devices: the device of each stage; None gives each its own.
+        """
         names = [layer.name for layer in layers]
         starts = [0]
         for split in as_names(splits):
@@ -56,7 +78,11 @@ class Assignment:
 
     @classmethod
     def by_device(cls, devices: Iterable[Tuple[str, int]]) -> "Assignment":
-        """From each layer's name and device, in the model's order. Neighbours on one device share a stage."""
+        """Stages from the device of each layer. Neighbours on one device form one stage.
+
+        Args:
+            devices: each layer's name and device, in the model's order.
+        """
         runs = [(device, [name for name, _ in run]) for device, run in itertools.groupby(devices, lambda pair: pair[1])]
         return cls([names for _, names in runs], [device for device, _ in runs])
 
@@ -68,15 +94,22 @@ class Assignment:
         layers_per_ipu: Sequence[int],
         ipus_per_replica: Optional[int] = None,
     ) -> "Assignment":
-        """Each device gets its number of the layers named in `blocks`; those with -1 share the rest evenly.
+        """Stages with a given number of the model's repeated blocks on each device.
 
         Layers before the blocks go to the first device, those after to the last, and one between with its predecessor.
+
+        Args:
+            layers: the model's layers, in order.
+            blocks: the names of the layers that are counted.
+            layers_per_ipu: how many blocks each device gets. Those with -1 divide the rest evenly, and `[-1]` alone
+                stands for all devices.
+            ipus_per_replica: the number of devices; None takes the length of `layers_per_ipu`.
         """
         names = [layer.name for layer in layers]
         refuse_repeats(as_names(blocks), "the blocks")
         places = sorted(_position(block, names) for block in as_names(blocks))
         if not places:
-            raise UserError("layers_per_ipu needs at least one block to share out.")
+            raise UserError("layers_per_ipu needs at least one block to place.")
         devices, starts = layer_devices(layers_per_ipu, len(places), ipus_per_replica), [*places, places[-1] + 1]
         return cls.by_device((name, devices[bisect.bisect(starts, index)]) for index, name in enumerate(names))
 
@@ -86,7 +119,11 @@ class Assignment:
         return "\n".join(["stage  device  layers", *lines])
 
     def group(self, layers: Sequence[Layer]) -> List[List[Layer]]:
-        """The layers of each stage. All must be assigned, in their own order, since a later one may replace a value."""
+        """The layers of each stage.
+
+        Args:
+            layers: the model's layers. All must be assigned, in their own order, since a later one may replace a value.
+        """
         names = [layer.name for layer in layers]
         assigned = [name for stage in self.stages for name in stage]
         groups = [[layers[_position(name, names)] for name in stage] for stage in self.stages]

@@ -1,4 +1,4 @@
-"""What crosses a cut. On an IPU that can only be a flat tuple of tensors."""
+"""The values that pass from one stage to the next. On an IPU they can only be a flat tuple of tensors."""
 
 import numbers
 from typing import Any, Dict, FrozenSet, Mapping, Sequence, Tuple

@@ -18,8 +18,10 @@ class Layer:
         function: its parameter names pick its arguments from the dataset's fields, the pipeline's inputs and the
             results of earlier layers. A parameter with a default is optional, and a keyword bound by
             `functools.partial` is left alone. It returns a dict of new values.
-        reads: names to pass by position, for a function whose parameters are called something else.
-        writes: the name of the function's result, or a name for each member of the tuple that it returns.
+        reads: names to pass by position, for a function whose parameters are called something else. None passes
+            the values that its parameters name.
+        writes: the name of the function's result, or a name for each member of the tuple that it returns. None
+            means that it returns a dict.
 
     Attributes:
         reads: every name that the layer uses if it is there.
@@ -43,7 +45,7 @@ class Layer:
         return f"Layer({self.name!r}, reads={self.reads}, writes={self.writes})"
 
     def __call__(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Call the function on its share of `values`, and return what it wrote."""
+        """Call the function on the values that it reads, and return those that it wrote."""
         if self._by_position:
             return self._named(self.function(*[values[name] for name in self.reads]))
         return self._named(self.function(**{name: values[name] for name in self.reads if name in values}))
@@ -64,10 +66,12 @@ class Layer:
 
 
 def chain(steps: Union[Mapping[str, Callable[..., Any]], Iterable[Any]], value: str = "x") -> List[Layer]:
-    """Layers from tensor-to-tensor steps, each of which replaces `value`.
+    """Layers from tensor-to-tensor functions, each of which takes the result of the one before.
 
-    `steps` is a dict from name to function, or a list of (name, function) pairs or of functions, which are then
-    named by their position.
+    Args:
+        steps: a dict from name to function, or a list of (name, function) pairs or of functions, which are then
+            named by their position.
+        value: the name of the value that each layer reads and replaces.
     """
     entries = steps.items() if isinstance(steps, Mapping) else steps
     pairs = [entry if isinstance(entry, tuple) else (str(index), entry) for index, entry in enumerate(entries)]

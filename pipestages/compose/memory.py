@@ -1,17 +1,18 @@
 """Memory proportions, in each form that configs use, as per-stage compiler options."""
 
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
 
 from pipestages.core.options import PipelineStageOptions
 from pipestages.errors import UserError, suggest
 
 _FORMS = ("stage", "device", "operation")
 _PARTIALS_TYPES = {"half": "half", "float16": "half", "float": "float", "float32": "float"}
+_Proportions = Union[float, str, Sequence[Union[float, str]], None]
 _Pair = Tuple[Optional[str], Optional[str]]  # for convolutions, for matmuls
 
 
 def stage_options(
-    proportions: Any,
+    proportions: _Proportions,
     devices: Sequence[int],
     per: Optional[str] = None,
     partials_type: Optional[str] = None,
@@ -24,7 +25,7 @@ def stage_options(
         devices: the device of each stage.
         per: what the list has an entry for: "stage", "device", or "operation" (two for each stage: convolution,
             then matmul). None goes by its length, and refuses one that has two meanings.
-        partials_type: "half" or "float", for convolutions and matmuls alike.
+        partials_type: "half" or "float", for convolutions and matmuls alike; None is the compiler's default.
         matmul_only: leave the convolutions' proportion at the compiler's default.
     """
     if per is not None and per not in _FORMS:
@@ -71,7 +72,7 @@ def _per_stage(values: List[str], devices: Sequence[int], per: Optional[str]) ->
     return readings[fitting[0]]
 
 
-def _as_list(proportions: Any) -> Sequence[Any]:
+def _as_list(proportions: Any) -> Sequence[Union[float, str]]:
     if isinstance(proportions, str):
         return proportions.replace(",", " ").split()
     if proportions is None:
@@ -79,7 +80,7 @@ def _as_list(proportions: Any) -> Sequence[Any]:
     return list(proportions) if hasattr(proportions, "__len__") else [proportions]
 
 
-def _proportion(value: Any) -> str:
+def _proportion(value: Union[float, str]) -> str:
     try:
         number = float(str(value))
     except ValueError:

@@ -3,13 +3,26 @@
 import contextlib
 import functools
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Optional, Sequence, Tuple, TypeVar, Union
+from typing import (
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Iterable,
+    Iterator,
+    Mapping,
+    Optional,
+    Sequence,
+    Tuple,
+    TypeVar,
+    Union,
+)
 
+from pipestages.base.layers_per_device import MOST_DEVICES, layer_devices
 from pipestages.base.notices import report_once
 from pipestages.base.values import whole_number
 from pipestages.compose.assignment import Assignment
 from pipestages.compose.layers import Names
-from pipestages.compose.layers_per_device import MOST_DEVICES, layer_devices
 from pipestages.compose.network import Network
 from pipestages.compose.paths import Path, find, find_layer, replaced
 from pipestages.compose.split_points import START, Call, CallNetwork, SplitPoint
@@ -31,7 +44,7 @@ class _Cuts:
 
 
 class PipelineMixin:
-    """Cuts a model by the paths of its layers. List it before the model's class.
+    """A base class that cuts a model by the paths of its layers. List it before the model's class.
 
     Nothing here edits the model: split points and swapped layers are in place only while it is being called.
     """
@@ -39,11 +52,20 @@ class PipelineMixin:
     __slots__ = ("_pipeline_cuts",)  # outside __dict__, which is the plain model's
 
     def set_start_point(self: _Self, path: str, ipu_id: int) -> _Self:
-        """From the first call of the layer at `path`, the model runs on this device. It begins on device 0."""
+        """Start a stage at the first call of a layer. The model begins on device 0.
+
+        Args:
+            path: the layer, through attributes, lists and dicts, such as `encoder.blocks[2]`.
+            ipu_id: the device that the model runs on from there.
+        """
         return self.set_start_point_list([(path, ipu_id)])
 
     def set_start_point_list(self: _Self, points: Iterable[Tuple[str, int]]) -> _Self:
-        """Several start points. All must be set in the order in which the model calls them."""
+        """Set several start points.
+
+        Args:
+            points: pairs of a path and an ipu_id, in the order in which the model calls the layers.
+        """
         devices: Dict[SplitPoint, int] = {}
         for entry in points.items() if isinstance(points, Mapping) else points:
             if not isinstance(entry, (list, tuple)) or len(entry) != 2:
@@ -59,9 +81,15 @@ class PipelineMixin:
     def set_layers_per_ipu(
         self: _Self, blocks: Names, layers_per_ipu: Sequence[int], ipus_per_replica: Optional[int] = None
     ) -> _Self:
-        """Share out the layers of the list, or lists, at `blocks`, in place of all start points; print the table.
+        """Divide the model's repeated blocks among devices, in place of all start points, and print the table.
 
-        What runs before them goes to the first device, and what runs after them to the last.
+        What runs before the blocks goes to the first device, and what runs after them to the last.
+
+        Args:
+            blocks: the path of a list of layers, or several such paths.
+            layers_per_ipu: how many blocks each device gets. Those with -1 divide the rest evenly, and `[-1]` alone
+                stands for all devices.
+            ipus_per_replica: the number of devices; None takes the length of `layers_per_ipu`.
         """
         with _swapped_in(self, _cuts(self).swaps):
             paths = [
@@ -75,7 +103,12 @@ class PipelineMixin:
         return self
 
     def swap_layer(self: _Self, path: str, layer: Callable[..., Any]) -> _Self:
-        """While the model is parallelized, it calls `layer` instead. That must use the weights of the one at `path`."""
+        """Replace a layer while the model is parallelized.
+
+        Args:
+            path: the layer, through attributes, lists and dicts, such as `encoder.blocks[2]`.
+            layer: what the model calls instead. It must use the weights of the layer that it replaces.
+        """
         if not callable(layer):
             raise UserError(f"{path!r} can only be swapped for something to call, not {type(layer).__name__}.")
         with _swapped_in(self, _cuts(self).swaps):
@@ -98,7 +131,7 @@ class PipelineMixin:
         return self if plain_class is None else _view(self, plain_class)
 
     def pipeline_assignment(self) -> Assignment:
-        """The stretches from each start point to the next, by stage. Neighbours on one device share a stage."""
+        """The `Assignment` that the start points make. Neighbouring start points on one device form one stage."""
         cuts = _applied_cuts(self)
         if not cuts.devices:
             report_once(f"{type(self).__name__} has no start points, so all of it is one stage.")
@@ -115,10 +148,15 @@ class PipelineMixin:
         writes: Optional[Names] = "x",
         **keywords: Any,
     ) -> Network:
-        """The model's call as a `Network`, whose arguments the first four are.
+        """The model's call as a `Network`, with a layer from each start point to the next.
 
-        The call gets the values named in `reads`, and `keywords`, such as `training=True`. `writes` names its result,
-        or each member of it; with None it returns a dict.
+        a function that follows the call on the last stage, usually for the loss; None adds nothing.:
+            outputs: the names of what the last stage returns, as for `Network`.
+            inputs: names for the pipeline's `inputs`.
+            fields: names for the members of a dataset element that is no dict.
+            reads: the names of the values that the call gets, by position.
+            writes: the name of the call's result, or of each member of it; None means that it returns a dict.
+            keywords: further arguments of the call, such as `training=True`.
         """
         cuts = _applied_cuts(self)
         prepared = functools.partial(_swapped_in, self, dict(cuts.swaps))
@@ -137,7 +175,12 @@ class PipelineMixin:
 
 
 def register(model_class: type) -> Callable[[_Variant], _Variant]:
-    """A class decorator that names the pipelined variant of `model_class`."""
+    """A class decorator that names the pipelined variant of a model, which `pipelined` then gives.
+
+    Args:
+        model_class: the plain model's class. The decorated class must have the bases `(PipelineMixin,
+            model_class)`.
+    """
     if not isinstance(model_class, type) or issubclass(model_class, PipelineMixin):
         raise UserError(f"register takes the plain model's class, as in @register(MyModel), not {model_class!r}.")
 
@@ -155,7 +198,25 @@ def register(model_class: type) -> Callable[[_Variant], _Variant]:
 
 
 def pipelined(model: Any) -> Any:
-    """`model` as its registered variant, or else with a bare `PipelineMixin`. The two share all their attributes."""
+    """A view of a model that has the methods of `PipelineMixin`, and all the model's attributes and weights.
+
+    Args:
+        model: an object that holds its layers and can be called. If its class has a registered variant, the view is
+            of that class.
+
+    Example:
+        >>> import tensorflow.compat.v1 as tf
+        >>> from pipestages import compose
+        >>> class Tower:
+        ...     def __init__(self):
+        ...         self.first, self.second = (lambda x: x + 1), (lambda x: 2 * x)
+        ...     def __call__(self, x):
+        ...         return x + self.second(self.first(x))
+        >>> model = compose.pipelined(Tower()).set_start_point("second", ipu_id=1).parallelize()
+        >>> model.pipeline_assignment().stages
+        (('(start)',), ('second',))
+        >>> network = model.pipeline_network("loss", lambda x: {"loss": tf.reduce_mean(x)}, fields="x")
+    """
     if isinstance(model, PipelineMixin):
         return model
     if not callable(model) or isinstance(model, (type, type(pipelined))) or not hasattr(model, "__dict__"):
@@ -198,7 +259,7 @@ def _assignment(cuts: _Cuts) -> Assignment:
 def _members(model: PipelineMixin, text: str) -> Sequence[Path]:
     _, found = find(model, text)
     if not isinstance(found, (list, tuple)):
-        raise UserError(f"{text!r} is a {type(found).__name__}, but layers_per_ipu shares out a list of layers.")
+        raise UserError(f"{text!r} is a {type(found).__name__}, but layers_per_ipu divides a list of layers.")
     return [find_layer(model, f"{text}[{index}]") for index in range(len(found))]
 
 
@@ -211,7 +272,7 @@ def _with_swaps(call: Callable[..., Any]) -> Callable[..., Any]:
     return swapping
 
 
-def _as_parallelized(model: PipelineMixin) -> Any:
+def _as_parallelized(model: PipelineMixin) -> ContextManager[None]:
     return _swapped_in(model, _cuts(model).swaps if _cuts(model).applied else {})
 
 

@@ -13,7 +13,9 @@ Values = Dict[str, Any]
 
 
 class Network:
-    """A model in one mode, not yet cut. Calling it, as one would call a first stage, runs it unpipelined.
+    """A model as a list of layers, not yet cut into stages.
+
+    Calling it, as one would call a first stage, runs it unpipelined.
 
     Args:
         layers: in the order in which they run.
@@ -23,6 +25,17 @@ class Network:
             Assignments do not mention it, so one assignment serves training, evaluation and prediction.
         inputs: names for the pipeline's `inputs`.
         fields: names for the members of a dataset element that is a tuple or a single tensor. A dict names its own.
+
+    Example:
+        >>> import tensorflow.compat.v1 as tf
+        >>> from pipestages import compose
+        >>> layers = compose.chain({"double": lambda x: 2 * x, "square": tf.square})
+        >>> network = compose.Network(layers, "loss", lambda x, label: {"loss": x - label}, fields=["x", "label"])
+        >>> first, second = network.stages(compose.Assignment.split_before(layers, ["square"]))
+        >>> loss = second(*first(tf.constant(3.0), tf.constant(1.0)))
+        >>> with tf.Session() as session:
+        ...     print(session.run(loss))
+        35.0
     """
 
     def __init__(
@@ -50,13 +63,17 @@ class Network:
         return _Route(self, [list(self.layers)]).run(0, arguments, fields)
 
     def stages(self, assignment: Assignment) -> List[Callable[..., Any]]:
-        """The computational stages. They add no ops and no scopes, so the graph does not depend on the cuts."""
+        """The computational stages. They add no ops and no scopes, so the graph does not depend on the cuts.
+
+        Args:
+            assignment: which layers form each stage.
+        """
         route = _Route(self, assignment.group(self.layers), assignment)
         return [route.stage(index) for index in range(len(assignment.stages))]
 
 
 class _Route:
-    """One cut of a network. Its stages are called in order, and each tells the next what it was handed."""
+    """A network cut into stages. They are called in order, and each records the layout of its outputs for the next."""
 
     def __init__(self, network: Network, groups: List[List[Layer]], assignment: Optional[Assignment] = None) -> None:
         self._network = network

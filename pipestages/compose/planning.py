@@ -2,6 +2,7 @@
 
 from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
+from pipestages.base.layers_per_device import layer_devices
 from pipestages.base.values import whole_number
 from pipestages.compose.arguments import pipeline_arguments
 from pipestages.compose.assignment import Assignment
@@ -18,19 +19,21 @@ from pipestages.planner.search.plans import Plan, Profile
 from pipestages.schedule import PipelineSchedule
 from pipestages.tfcompat import tf
 
-Make = Callable[[], Tuple[Network, Training, Any]]
+Make = Callable[[], Tuple[Network, Training, tf.data.Dataset]]
 
 
 def auto_plan(
     make: Make, count: int, devices: int, inputs: Sequence[Any] = (), memory: Optional[float] = None, **options: Any
 ) -> Plan:
-    """The fastest way to train a network on at most `devices` devices, each with `memory` bytes.
+    """The fastest plan for training a network: its cuts, devices, schedule and recomputation.
 
     Args:
         make: returns the network, its `Training` and an endless dataset of micro-batches. It is called once, in a
             scratch graph, and must make all its tensors and variables there.
         count: the micro-batches in a step.
+        devices: the most devices to use.
         inputs: plain values for the pipeline's `inputs`.
+        memory: the bytes that each device has; None is no limit.
         options: further keywords of `pipeline()`. A `pipeline_schedule` or a `recompute` among them is kept to.
     """
     limits = limits_for(devices, memory, options.get("pipeline_schedule"), options.get("recompute"))
@@ -42,7 +45,15 @@ def auto_plan(
 
 
 def profile_layers(make: Make, devices: int, inputs: Sequence[Any] = (), **options: Any) -> Profile:
-    """Each layer's time and sizes, with the head counted in the last. The arguments are those of `auto_plan`."""
+    """Each layer's time and sizes, with the head counted in the last.
+
+    Args:
+        make: returns the network, its `Training` and an endless dataset of micro-batches. It is called once, in a
+            scratch graph, and must make all its tensors and variables there.
+        devices: the most devices to spread the layers over while they are timed.
+        inputs: plain values for the pipeline's `inputs`.
+        options: further keywords of `pipeline()`.
+    """
     devices = whole_number("devices", devices, 1)
     schedule = PipelineSchedule.parse(options.get("pipeline_schedule") or "ZeroBubble")  # which suits any search
     with tf.Graph().as_default():
@@ -63,6 +74,5 @@ def profile_layers(make: Make, devices: int, inputs: Sequence[Any] = (), **optio
 
 
 def spread_evenly(layers: Sequence[Layer], devices: int) -> Assignment:
-    """A stage for each layer, and as many layers on each device."""
-    used = min(devices, len(layers))
-    return Assignment.one_per_stage(layers, [index * used // len(layers) for index in range(len(layers))])
+    """A stage for each layer, with the layers divided evenly among the devices."""
+    return Assignment.one_per_stage(layers, layer_devices([-1], len(layers), min(devices, len(layers)))[1:-1])

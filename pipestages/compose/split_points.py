@@ -1,7 +1,7 @@
-"""A network whose layers are the stretches of one call, from each split point to the next.
+"""A network whose layers are the parts of one call, from each split point to the next.
 
-The call cannot be taken apart, so the first stretch runs all of it, and tells the engine whenever it passes into the
-next stage. The last stretch hands out the result. The engine partitions by dataflow, so whatever a later stretch
+The call cannot be taken apart, so the first layer runs all of it, and tells the engine whenever it passes into the
+next stage. The last layer returns the result. The engine partitions by dataflow, so whatever a later part
 uses of an earlier one, such as a residual, goes straight there.
 """
 
@@ -38,7 +38,8 @@ class SplitPoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """
+    """A model's call, with its split points.
+
     Attributes:
         prepared: gives a scope in which the paths of `points` lead to the layers that will be called.
         function: calls the model on the values named in `reads`.
@@ -154,7 +155,7 @@ class _CallTracker:
 
 
 class _Watched(wrapt.ObjectProxy):
-    """Passes for the layer in every way, and reports its calls."""
+    """A proxy for a layer that reports its calls."""
 
     def __init__(self, layer: Any, reach: Callable[[], None], after: bool) -> None:
         super().__init__(layer)

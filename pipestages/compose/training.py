@@ -1,7 +1,7 @@
 """The builder of `optimizer_function`."""
 
 from dataclasses import dataclass
-from typing import Any, Callable, Optional, Sequence, Union
+from typing import Callable, Dict, Optional, Sequence, Union
 
 from pipestages.core.collectives import CrossReplicaOptimizer
 from pipestages.core.options import OptimizerFunctionOutput
@@ -13,7 +13,7 @@ from pipestages.tfcompat import tf
 
 @dataclass(frozen=True)
 class Training:
-    """How a network's outputs become a weight update.
+    """The settings of a network's weight update: the optimizer, the loss scale, and which outputs they use.
 
     The optimizer gets the rate divided by `lr_scale`, and the gradients of the scaled loss multiplied by
     `lr_scale / loss_scale`. The scale therefore cancels exactly once: on the gradients by default, and through the
@@ -21,10 +21,15 @@ class Training:
 
     Attributes:
         optimizer: makes a `tf.train.Optimizer` from the rate, or from nothing if `learning_rate` is None.
-        loss_scale, lr_scale, gradient_scale, unscaled: as for `optim.LossScaleOptimizer`.
-        loss, learning_rate, loss_weight: which of the network's outputs these are.
+        loss_scale: multiplies the loss before the backward pass: a number, `optim.ScaleByStep` or `optim.DynamicScale`.
+        lr_scale: divides the rate, and is left on the gradients. Only SGD and momentum allow a value other than 1.
+        gradient_scale: a further factor on the accumulated gradients; 1/N makes a mean of N micro-batches.
+        unscaled: parts of the names of variables whose custom gradient carries no loss scale.
+        loss: the name of the output that is minimised.
+        learning_rate: the name of the output that is the rate; None if the optimizer needs none.
+        loss_weight: the name of the output that weights each micro-batch; None weights them equally.
         prescaled_rate: the network has already divided its `learning_rate` output by `lr_scale`.
-        global_step: a variable that counts the updates.
+        global_step: a variable that counts the updates; None counts nothing.
     """
 
     optimizer: Callable[..., tf.train.Optimizer]
@@ -47,8 +52,12 @@ class Training:
         if self.learning_rate is None and self.lr_scale != 1:
             raise UserError(f"lr_scale is {self.lr_scale}, but there is no learning_rate to divide by it.")
 
-    def optimizer_function(self, outputs: Sequence[str], replicas: int = 1) -> Callable[..., OptimizerFunctionOutput]:
-        """The `optimizer_function` for a last stage that returns the values named in `outputs`."""
+    def optimizer_function(self, outputs: Sequence[str]) -> Callable[..., OptimizerFunctionOutput]:
+        """The `optimizer_function` of `pipeline()`. It averages the gradients over the replicas, if there are any.
+
+        Args:
+            outputs: the names of the values that the last stage returns, in order.
+        """
         if not isinstance(outputs, (str, list, tuple)):
             raise UserError(f"To train, a network's outputs must be a list of names, not {type(outputs).__name__}.")
         names = [outputs] if isinstance(outputs, str) else list(outputs)
@@ -63,10 +72,9 @@ class Training:
         def optimizer_function(*tensors: tf.Tensor) -> OptimizerFunctionOutput:
             if len(tensors) != len(names):
                 raise UserError(f"The last stage returned {len(tensors)} values, but {len(names)} are named: {names}.")
-            values: Any = dict(zip(names, tensors))
-            optimizer = self._optimizer(values.get(self.learning_rate))
+            values: Dict[Optional[str], tf.Tensor] = dict(zip(names, tensors))
             return OptimizerFunctionOutput(
-                CrossReplicaOptimizer(optimizer) if replicas > 1 else optimizer,
+                CrossReplicaOptimizer(self._optimizer(values.get(self.learning_rate))),
                 values[self.loss],
                 apply_gradients_kwargs=None if self.global_step is None else {"global_step": self.global_step},
                 loss_weight=values.get(self.loss_weight),

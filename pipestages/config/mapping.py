@@ -38,12 +38,17 @@ def prepare_backend(config: Config) -> None:
         report_once(f"These keys are for IPUs and have no effect on this back end: {', '.join(given)}.")
 
 
+def refuse_planning(config: Config) -> None:
+    """The planner needs the model's data and a graph of its own, which a script does not hand over."""
+    if is_auto(config):
+        raise UserError("Only the commands plan for pipeline_splits: auto. Name the cuts, or use compose.auto_plan.")
+
+
 def build_for_script(config: Config, **keywords: Any) -> "tf.Operation":
     """The pipeline of a script's `opts`. `keywords` has the rest: the model's stages and optimizer, and the feeds."""
     from pipestages.tfcompat import tf
 
-    if is_auto(config):
-        raise UserError("Only the commands plan for pipeline_splits: auto. Name the cuts, or use compose.auto_plan.")
+    refuse_planning(config)
     if "seed" in config.given:
         tf.set_random_seed(config["seed"])
     prepare_backend(config)

@@ -40,9 +40,7 @@ class Program:
         inputs: as for `pipeline()`; in training, usually `[learning_rate]`.
         device_mapping: as for `pipeline()`.
         layers: the names of each stage's layers, for the allocation table.
-        options: further keywords of `pipeline()`. They override those that come from the config:
-            `gradient_accumulation_count`, `replicas`, `pipeline_schedule`, `recompute`, `merge_weight_gradients`
-            and `precision`.
+        options: further keywords of `pipeline()`. They override those that come from the config's common keys.
     """
 
     stages: Sequence[Callable[..., Any]]
@@ -52,6 +50,14 @@ class Program:
     device_mapping: Optional[Sequence[int]] = None
     layers: Optional[Sequence[Sequence[str]]] = None
     options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def program_of(arguments: Mapping[str, Any], outputs: Sequence[str], assignment: "Assignment") -> Program:
+    """The program of `arguments`: what `compose.pipeline_arguments` gave for `assignment`, and further keywords."""
+    options = {name: value for name, value in arguments.items() if name != "device_mapping"}
+    stages, optimizer_function = options.pop("computational_stages"), options.pop("optimizer_function", None)
+    inputs = options.pop("inputs", ())
+    return Program(stages, outputs, optimizer_function, inputs, assignment.devices, assignment.stages, options)
 
 
 @dataclass(frozen=True)

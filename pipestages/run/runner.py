@@ -8,12 +8,10 @@ from typing import Any, Dict, Iterator, Mapping, Optional
 import numpy as np
 
 import pipestages as ps
-from pipestages import graphcore
 from pipestages.base.failures import RunFailed
-from pipestages.base.notices import report_once
 from pipestages.config.checked import Config
-from pipestages.config.keys import Role
-from pipestages.core.backends import ENGINE, GRAPHCORE, choose_backend
+from pipestages.config.mapping import pipeline_keywords, prepare_backend
+from pipestages.core.backends import ENGINE, choose_backend
 from pipestages.driver import Driver
 from pipestages.errors import UserError
 from pipestages.run.model import Mode, Model, Program
@@ -64,16 +62,6 @@ def data_faults_explained() -> Iterator[None]:
         raise
 
 
-def prepare_backend(config: Config) -> None:
-    """Hands the keys for IPUs to the Graphcore back end, or says once that they do nothing here."""
-    settings = {name: config[name] for name in config.names(Role.IPU) if config[name] is not None}
-    given = sorted(config.given.intersection(settings))
-    if choose_backend() == GRAPHCORE:
-        graphcore.use_settings(settings)
-    elif given:
-        report_once(f"These keys are for IPUs and have no effect on this back end: {', '.join(given)}.")
-
-
 def name_outputs(program: Program, outputs: Any) -> Dict[str, Any]:
     """What the last stage returned, or what was outfed of it, by name."""
     if isinstance(outputs, (list, tuple)) and len(outputs) == 1:
@@ -105,13 +93,7 @@ class Runner:
         if devices is not None and len(devices) != len(stages):
             raise UserError(f"There are {len(stages)} stages, but device_mapping has {len(devices)} entries.")
         self.options: Dict[str, Any] = {
-            "gradient_accumulation_count": self.config["gradient_accumulation_count"],
-            "replicas": self.config["replicas"],
-            "pipeline_schedule": self.config["pipeline_schedule"],
-            "recompute": self.config["enable_recomputation"],
-            "merge_weight_gradients": self.config["merge_weight_gradients"] if mode is Mode.TRAIN else 1,
-            "precision": ps.PrecisionPolicy.parse(self.config["precision_policy"]),
-            "kernels": self.config["kernels"],
+            **pipeline_keywords(self.config, mode is Mode.TRAIN),
             **({"expected_steps": expected_steps} if choose_backend() == ENGINE else {}),
             **self.program.options,
             **(model.plan.options if model.plan and mode is Mode.TRAIN else {}),

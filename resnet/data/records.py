@@ -2,7 +2,6 @@
 
 import io
 import re
-import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Sequence, Tuple
@@ -11,13 +10,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from pipestages.base.notices import report_once
+from pipestages.base.tfrecord import record_offsets
 from pipestages.errors import UserError
 from pipestages.tfcompat import read_record, tf
 from resnet.data.pictures import decode
 from resnet.data.source import Images, Source, find_files
-
-_HEADER = struct.Struct("<QI")  # The length of the data, and a checksum of that length.
-_FOOTER_BYTES = 4
 
 
 def open_records(data_dir: Path, training: bool, classes: int) -> Source:
@@ -36,7 +33,7 @@ class Records(Source):
         self._paths = paths
         self._classes = classes
         with ThreadPoolExecutor(16) as pool:
-            self._offsets = list(pool.map(_offsets, paths))
+            self._offsets = list(pool.map(lambda path: np.fromiter(record_offsets(path), np.int64), paths))
         self._starts = np.cumsum([0] + [len(offsets) for offsets in self._offsets])
         if not len(self):
             raise UserError(f"{paths[0]} and the files beside it hold no records.")
@@ -68,23 +65,3 @@ def _parse(record: bytes, origin: str) -> Tuple[bytes, int]:
         return features["image/encoded"].bytes_list.value[0], features["image/class/label"].int64_list.value[0]
     except (DecodeError, IndexError):
         raise UserError(f"{origin} is not a tf.train.Example with image/encoded and image/class/label.") from None
-
-
-def _offsets(path: Path) -> np.ndarray:
-    """Where each record begins."""
-    offsets, position = [], 0
-    try:
-        size = path.stat().st_size
-        with open(path, "rb", buffering=0) as file:
-            while position + _HEADER.size <= size:
-                file.seek(position)
-                length = _HEADER.unpack(file.read(_HEADER.size))[0]
-                if position + _HEADER.size + length + _FOOTER_BYTES > size:
-                    break
-                offsets.append(position)
-                position += _HEADER.size + length + _FOOTER_BYTES
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if position != size:
-        raise UserError(f"{path}, record {len(offsets) + 1}: the file is cut short, compressed, or not of TFRecords.")
-    return np.array(offsets, np.int64)

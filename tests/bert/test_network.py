@@ -89,7 +89,7 @@ def test_inference_takes_the_architecture_from_bert_config(caplog):
 
 
 def test_options_reach_the_pipeline(monkeypatch, caplog):
-    monkeypatch.setattr(ps, "pipeline", lambda stages, **keywords: keywords, raising=False)
+    monkeypatch.setattr(ps, "pipeline", lambda **keywords: keywords, raising=False)
     opts = {"available_memory_proportion": ["0.1", 0.2], "partials_type": "half", "variable_offloading": False}
     opts.update(recomputation_mode="RecomputeThenBackpropagate", pipeline_schedule=ps.PipelineSchedule.Grouped)
     opts.update(precision_policy="float16")
@@ -99,8 +99,8 @@ def test_options_reach_the_pipeline(monkeypatch, caplog):
         assert [stage.matmul_options["availableMemoryProportion"] for stage in options] == ["0.1", "0.2", "0.1"]
         assert {stage.convolution_options["partialsType"] for stage in options} == {"half"}
     assert keywords["offload_weight_update_variables"] is False
-    assert keywords["recomputation_mode"] is ps.RecomputationMode.RecomputeThenBackpropagate
-    assert keywords["pipeline_schedule"] is ps.PipelineSchedule.Grouped
+    assert keywords["recomputation_mode"] == "RecomputeThenBackpropagate"
+    assert keywords["pipeline_schedule"] == "Grouped"
     assert keywords["precision"].autocast == "float16"
     assert caplog.text.count("no effect on this back end: available_memory_proportion, partials_type") == 1
 

@@ -64,10 +64,12 @@ def test_global_batch_size_is_rounded_only_by_graphcores_conventions(caplog):
     assert "512 becomes 516" in caplog.text
 
 
-def test_stages_default_to_equal_shares():
+def test_stages_default_to_an_even_cut():
     config = tiny(task="squad", num_hidden_layers=5, shards=3).config
-    assert config["pipeline_stages"] == [["emb", "pos", "hid", "hid"], ["hid", "hid"], ["hid", "loc"]]
+    assert config["pipeline_stages"] == [["emb", "pos", "hid"], ["hid", "hid"], ["hid", "hid", "loc"]]
     assert config["device_mapping"] == [0, 1, 2]
+    by_count = tiny(task="squad", num_hidden_layers=5, shards=3, layers_per_ipu=[-1]).config
+    assert by_count["pipeline_stages"] == config["pipeline_stages"]
     assert tiny(task="squad", num_hidden_layers=1).config["pipeline_stages"] == [["emb", "pos", "hid", "loc"]]
 
 
@@ -78,7 +80,7 @@ def test_stages_default_to_equal_shares():
         ({"layers_per_ipu": [-1]}, [2, 2], [0, 1]),
         ({"pipeline_schedule": "Looped"}, [1, 1, 1, 1], [0, 1, 0, 1]),
         ({"pipeline_schedule": "ZeroBubbleV"}, [1, 1, 1, 1], [0, 1, 1, 0]),
-        ({"pipeline_schedule": "ZeroBubbleV", "num_hidden_layers": 3}, [2, 1], [0, 0]),
+        ({"pipeline_schedule": "ZeroBubbleV", "num_hidden_layers": 3}, [1, 2], [0, 0]),
     ],
 )
 def test_other_ways_to_cut(settings, layers, devices):

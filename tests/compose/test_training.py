@@ -38,7 +38,8 @@ def train(training, replicas=1, labels=X, raises=(), **keywords):
         infeed, outfeed = ps.InfeedQueue(tf.data.Dataset.from_tensor_slices((X, labels))), ps.OutfeedQueue()
         assignment, options = compose.Assignment.split_before(LAYERS, ["b"]), compose.stage_options(0.2, [0, 1])
         op = ps.pipeline(
-            **compose.pipeline_arguments(NETWORK, assignment, training, replicas, options),
+            **compose.pipeline_arguments(NETWORK, assignment, training, options=options),
+            replicas=replicas,
             gradient_accumulation_count=COUNT,
             repeat_count=2,
             inputs=[RATE],

@@ -70,7 +70,7 @@ def test_a_class_with_the_mixin_and_a_call_of_its_own_gets_its_swaps():
         (lambda: compose.register(Words)(type("Other", (PipelinedWords,), {})), "already has .* PipelinedWords"),
         (lambda: compose.pipelined(Words), "takes a model"),
         (lambda: PipelinedWords().swap_layer("steps__0", 3), "something to call"),
-        (lambda: PipelinedWords().set_layers_per_ipu("steps__0", [1]), "shares out a list"),
+        (lambda: PipelinedWords().set_layers_per_ipu("steps__0", [1]), "divides a list"),
     ],
 )
 def test_mistakes(mistake, message):

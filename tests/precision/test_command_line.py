@@ -52,5 +52,5 @@ def test_a_gaudi_configs_switches_reach_berts_optimizer(tmp_path):
     with fresh_graph(model.config):
         runner = Runner(model, Mode.TRAIN)
         outputs = [tf.constant(0.0)] * len(runner.program.outputs)
-        scaler = runner.options["precision"].optimizer_function(runner.program.optimizer_function)(*outputs).opt
+        scaler = runner.options["precision"].optimizer_function(runner.program.optimizer_function)(*outputs).opt.opt
     assert scaler.fuses_clipping and not scaler.opt.opt.fused

@@ -102,7 +102,7 @@ def test_records_are_read_in_any_order_with_labels_from_zero(tmp_path):
         (encoded(noise(4, 4, 3)), 0, None, "record 2 has the label 0"),
         (b"words", 1, None, "record 2 is not an image"),
         (encoded(noise(40, 40, 3), "JPEG")[:-200], 1, None, "Cannot read .*record 2"),
-        (b"words", 1, -3, "record 2: the file is cut short"),
+        (b"words", 1, -3, "record 2: the file is truncated"),
     ],
     ids=["label", "no image", "half an image", "half a record"],
 )

@@ -131,8 +131,7 @@ def test_batch_norm_over_two_replicas_is_batch_norm_over_twice_the_images():
 @pytest.mark.parametrize(
     "opts, message",
     [
-        ({}, "gives none"),
-        ({"pipeline_depth": 2, "gradient_accumulation_count": 4}, "gives 2 and 4"),
+        ({"pipeline_depth": 2, "gradient_accumulation_count": 4}, "they are one setting"),
         ({"pipeline_depth": 2, "available_memory_proportion": [0.1, 0.2, 0.3]}, "3 values"),
         ({"pipeline_depth": 2, "pipeline_schedule": "Zigzag"}, "Grouped"),
         ({"pipeline_depth": 2, "optimiser": "adam"}, "optimiser is 'adam'"),

@@ -17,7 +17,13 @@ from pipestages.errors import UserError
 
 
 def glue_examples(rows: GlueRows, tokenizer: Tokenizer, shape: Shape) -> Source:
-    """An example for each row. Of a pair that is too long, the longer text loses its end first."""
+    """A source with an example for each row. Of a pair that is too long, the longer text loses its end first.
+
+    Args:
+        rows: one split of a task, from `read_glue`.
+        tokenizer: turns text into ids.
+        shape: the sizes that the examples must fit.
+    """
     columns = [tokenizer.encode(texts) for texts in rows.texts]
     if len(columns) == 1:
         lengths = np.array([[min(len(ids), shape.seq_length - 2)] for ids in columns[0]])
@@ -33,7 +39,12 @@ def glue_examples(rows: GlueRows, tokenizer: Tokenizer, shape: Shape) -> Source:
 
 
 def glue_metrics(rows: GlueRows, logits: np.ndarray) -> Dict[str, float]:
-    """The task's official metrics over all the rows, as fractions; empty for the test split."""
+    """The task's official metrics over all the rows, as fractions; empty for the test split.
+
+    Args:
+        rows: one split of a task, from `read_glue`.
+        logits: the model's logits, with a row for each of the rows.
+    """
     if rows.labels is None:
         return {}
     predictions = _predictions(rows, logits)
@@ -55,7 +66,13 @@ def glue_metrics(rows: GlueRows, logits: np.ndarray) -> Dict[str, float]:
 
 
 def write_glue_predictions(rows: GlueRows, logits: np.ndarray, path: PathLike) -> Path:
-    """Write a TSV of `index` and `prediction`, as GLUE's server takes it: label words, or scores from 0 to 5."""
+    """Write a TSV of `index` and `prediction`, as GLUE's server takes it: label words, or scores from 0 to 5.
+
+    Args:
+        rows: one split of a task, from `read_glue`.
+        logits: the model's logits, with a row for each of the rows.
+        path: the file to write, which is also returned.
+    """
     path, predictions = Path(path), _predictions(rows, logits)
     if rows.task.is_regression:
         words = [

@@ -20,9 +20,11 @@ _NUMBER = re.compile(r"\+?([0-9]{1,15}([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]{1
 
 @dataclass(frozen=True, eq=False)
 class GlueRows:
-    """One split of a task.
+    """The rows of one split of a GLUE task.
 
     Attributes:
+        task: the task.
+        path: the file that they were read from.
         texts: for each of the task's one or two text columns, every row's text.
         labels: class numbers, or scores; None in the test split.
         indices: what each row is called in a file of predictions.
@@ -52,7 +54,13 @@ class _Row(NamedTuple):
 
 
 def read_glue(task: GlueTask, data_dir: PathLike, split: str) -> GlueRows:
-    """Read the "train", "dev" or "test" split from the task's folder."""
+    """Read one split of a GLUE task.
+
+    Args:
+        task: the task, from `glue_task`.
+        data_dir: the folder of the task's TSV files.
+        split: "train", "dev" or "test".
+    """
     path, is_test = _find(task, Path(data_dir), split), split == "test"
     texts = [Column(name, test if is_test and test is not None else place) for name, place, test in task.texts]
     # The last of the columns is the one whose form can be checked: the label, or else the row's number.

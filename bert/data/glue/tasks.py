@@ -19,10 +19,14 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class GlueTask:
-    """A task.
+    """A GLUE task: its files, columns, labels and metrics.
 
     Attributes:
+        name: the value of `task_name`, such as "sst2".
+        texts: the one or two columns of text.
+        label: the column of the label.
         labels: the words for the classes, in the order of the logits. Regression has none.
+        metrics: the names of the official metrics.
         files: the names for the train, dev and test splits; "" where the task lacks the split.
         skips_short_rows: whether the published files have broken rows, which everyone leaves out.
     """
@@ -37,6 +41,7 @@ class GlueTask:
 
     @property
     def is_regression(self) -> bool:
+        """Whether the label is a score, not a class."""
         return not self.labels
 
     @property
@@ -89,7 +94,11 @@ GLUE_TASKS = tuple(task.name for task in _TASKS)
 
 
 def glue_task(name: str) -> GlueTask:
-    """The task called `name`, however it is spelt: "sst2", "SST-2"."""
+    """The GLUE task of a name.
+
+    Args:
+        name: one of `GLUE_TASKS`, however it is spelt: "sst2", "SST-2".
+    """
     for task in _TASKS:
         if plain_name(task.name) == plain_name(name):
             return task

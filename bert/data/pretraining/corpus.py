@@ -10,9 +10,9 @@ from typing import Dict, Iterable, Iterator, List, Optional, Sequence
 import numpy as np
 
 from bert.data.paths import Patterns, find_files
-from bert.data.pretraining import tfrecord
 from bert.data.pretraining.layouts import PretrainingArrays
 from bert.data.pretraining.masking import Masking, Symbols, mask_pairs, seeded, sentence_pairs
+from bert.data.pretraining.records import write_examples
 from bert.data.shape import Shape
 from bert.data.source import Arrays, Source
 from bert.data.tokenizer import Tokenizer
@@ -30,7 +30,14 @@ _MAX_IN_MEMORY = 100_000_000
 def pretraining_text(
     patterns: Patterns, tokenizer: Tokenizer, shape: Shape, masking: Optional[Masking] = None
 ) -> Source:
-    """Pre-training examples from a small corpus, made in memory."""
+    """A source of pre-training examples from a small corpus, made in memory.
+
+    Args:
+        patterns: the text files: comma-separated globs, or a list; a folder means its `.txt` files.
+        tokenizer: turns text into ids.
+        shape: the sizes that the examples must fit.
+        masking: how text becomes examples; None is `Masking()`.
+    """
     masking = masking or Masking()
     files = find_files(patterns, "*.txt")
     size, limit = sum(map(os.path.getsize, files)), _MAX_IN_MEMORY // masking.duplicate_factor
@@ -56,8 +63,13 @@ def write_pretraining_records(
     """Write a corpus of any size as `train-00000.tfrecord` and so on, and return each split's number of examples.
 
     Args:
+        patterns: the text files: comma-separated globs, or a list; a folder means its `.txt` files.
         folder: a new or empty folder. It gets its files only once all are complete.
-        held_out: the share of documents, evenly spread, that goes to `held-out-00000.tfrecord` and so on instead.
+        tokenizer: turns text into ids.
+        shape: the sizes that the examples must fit.
+        masking: how text becomes examples; None is `Masking()`.
+        held_out: the fraction of documents, evenly spread, that goes to `held-out-00000.tfrecord` and so on
+            instead.
     """
     masking, folder, files = masking or Masking(), Path(folder).resolve(), find_files(patterns, "*.txt")
     if not 0 <= held_out < 1:
@@ -74,7 +86,7 @@ def write_pretraining_records(
             for number, shard in enumerate(_shards(documents, _SHARD_SIZE // masking.duplicate_factor)):
                 examples = _examples(shard, tokenizer, shape, masking, seeded(masking.seed, number, is_held_out))
                 if len(examples["input_ids"]):
-                    tfrecord.write_examples(str(partial / f"{split}-{number:05d}.tfrecord"), examples)
+                    write_examples(str(partial / f"{split}-{number:05d}.tfrecord"), examples)
                     counts[split] += len(examples["input_ids"])
             if not counts[split] and is_held_out:
                 raise UserError(

@@ -15,11 +15,11 @@ Document = Sequence[np.ndarray]  # The ids of each sentence; none is empty.
 
 @dataclass(frozen=True)
 class Masking:
-    """How text becomes examples.
+    """The settings for making pre-training examples from text.
 
     Attributes:
-        masked_lm_prob: the share of tokens that are to be predicted.
-        short_seq_prob: the share of examples that aim at a random shorter length, as fine-tuning inputs have.
+        masked_lm_prob: the fraction of tokens that are to be predicted.
+        short_seq_prob: the fraction of examples that aim at a random shorter length, as fine-tuning inputs have.
         duplicate_factor: how many times the text is used, each time with other pairs and masks.
         seed: fixes every choice.
     """

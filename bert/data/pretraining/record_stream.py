@@ -7,8 +7,8 @@ is done a block at a time, and shuffling and skipping come before parsing.
 from typing import Any, List, NamedTuple, Sequence, Tuple
 
 from bert.data.pretraining.layouts import Field, with_plain_fields
-from bert.data.pretraining.tfrecord import FRAME_SIZE
 from bert.data.source import BLOCK, Tensors, graph_function
+from pipestages.base.tfrecord import FRAME_SIZE
 from pipestages.tfcompat import tf
 
 _OPEN_FILES = 16

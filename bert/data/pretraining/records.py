@@ -2,23 +2,47 @@
 
 import itertools
 import os
-from typing import Any, Dict, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Dict, Optional, Tuple
 
 import numpy as np
 
 from bert.data.paths import Patterns, find_files
-from bert.data.pretraining import tfrecord
 from bert.data.pretraining.layouts import fields_of
 from bert.data.shape import Shape
-from bert.data.source import Source
+from bert.data.source import Arrays, Source
+from pipestages.base import tfrecord
 from pipestages.errors import UserError
+
+if TYPE_CHECKING:
+    from pipestages.tfcompat import tf
 
 _CHECKED_AT_ONCE = 500  # Records checked before the run starts, shared among the files. The rest are as they are read.
 
 
 def pretraining_records(patterns: Patterns, shape: Shape) -> Source:
-    """The examples in the files that `patterns` names: comma-separated globs, or a list; a folder means its records."""
+    """A source of pre-training examples from TFRecord files.
+
+    Args:
+        patterns: the files: comma-separated globs, or a list; a folder means its records.
+        shape: the sizes and the layout that the records must have.
+    """
     return _RecordSource(patterns, shape)
+
+
+def write_examples(path: str, examples: Arrays) -> None:
+    """Write each row as a `tf.train.Example`."""
+    from pipestages.tfcompat import tf
+
+    try:
+        with tf.io.TFRecordWriter(path) as writer:
+            for rows in zip(*examples.values()):
+                example = tf.train.Example()
+                for name, row in zip(examples, rows):
+                    feature = example.features.feature[name]
+                    (feature.float_list if row.dtype.kind == "f" else feature.int64_list).value.extend(row.tolist())
+                writer.write(example.SerializeToString(deterministic=True))
+    except tf.errors.OpError as error:
+        raise UserError(f"Cannot write {path}: {error.message}") from None
 
 
 class _RecordSource(Source):
@@ -37,10 +61,10 @@ class _RecordSource(Source):
     def __len__(self) -> int:
         return sum(map(self._count, self._files))
 
-    def train_data(self, micro_batch_size: int, seed: int = 0, start: int = 0) -> Any:
+    def train_data(self, micro_batch_size: int, seed: int = 0, start: int = 0) -> "tf.data.Dataset":
         return self._stream().shuffled(micro_batch_size, seed, *self._locate(start * micro_batch_size))
 
-    def _blocks(self) -> Any:
+    def _blocks(self) -> "tf.data.Dataset":
         return self._stream().in_order()
 
     def _stream(self) -> Any:

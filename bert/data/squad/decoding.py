@@ -16,11 +16,11 @@ _NO_SPAN_ODDS = 1e9  # JSON has no infinity.
 
 @dataclass(frozen=True)
 class Decoding:
-    """How an answer is chosen. Each field is the config key of the same name.
+    """The settings for choosing a SQuAD answer. Each field is the config key of the same name.
 
     Attributes:
         n_best_size: how many starts and ends of each window are paired, and how many candidates are kept.
-        max_answer_length: in tokens.
+        max_answer_length: the most tokens in an answer.
         version_2_with_negative: whether "" is a possible answer.
         null_score_diff_threshold: "" is chosen when its score beats the best span's by more than this.
     """
@@ -63,13 +63,21 @@ class Answer:
 
     @property
     def no_answer_probability(self) -> float:
+        """The probability of the candidate ""; 0 if it is none of them."""
         return next((candidate.probability for candidate in self.candidates if not candidate.text), 0.0)
 
 
 def decode_answers(
     windows: SquadWindows, start_logits: np.ndarray, end_logits: np.ndarray, decoding: Optional[Decoding] = None
 ) -> Dict[str, Answer]:
-    """Each question's answer, by id. The logits have a row for each window, in order."""
+    """Each question's answer, by id.
+
+    Args:
+        windows: the examples that the model was given.
+        start_logits: each token's logit for starting the answer, with a row for each window, in order.
+        end_logits: the same for ending it.
+        decoding: how an answer is chosen; None is `Decoding()`.
+    """
     decoding = decoding or Decoding()
     expected = (len(windows), windows.seq_length)
     if not np.shape(start_logits) == np.shape(end_logits) == expected:
@@ -94,7 +102,13 @@ def decode_answers(
 
 
 def write_answers(answers: Mapping[str, Answer], folder: PathLike, version_2_with_negative: bool = False) -> Path:
-    """Write predictions.json, whose path is returned, best_predictions.json and, for SQuAD 2.0, null_odds.json."""
+    """Write predictions.json, whose path is returned, and best_predictions.json.
+
+    Args:
+        answers: the answers by id, from `decode_answers`.
+        folder: where to write; it is made if need be.
+        version_2_with_negative: write SQuAD 2.0's format, and null_odds.json too.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     files: Dict[str, Any] = {

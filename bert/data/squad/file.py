@@ -16,8 +16,11 @@ class Question:
     """A question about a passage.
 
     Attributes:
+        id: what the file calls the question.
+        text: the question itself.
+        passage: the text that may hold the answer.
         references: the answers that count as right. Empty if the passage holds none; None if the file does not say.
-        span: where the characters of the first reference start and end in the passage.
+        span: where the characters of the first reference start and end in the passage; None if unknown.
     """
 
     id: str
@@ -31,6 +34,7 @@ def read_squad(path: PathLike, version_2_with_negative: bool = False, training: 
     """The questions of a SQuAD file, in order.
 
     Args:
+        path: a JSON file of SQuAD 1.1 or 2.0.
         version_2_with_negative: whether the model may answer that there is no answer.
         training: insist on what training needs: every question answered, at the very place that the file gives.
     """

@@ -18,6 +18,10 @@ def squad_metrics(questions: Sequence[Question], answers: Mapping[str, Answer]) 
     """`exact_match` and `f1` in percent, over the questions whose answers the file gives; empty if it gives none.
 
     Where some are unanswerable, both are also given for each kind, as `has_answer_f1`, `no_answer_f1` and so on.
+
+    Args:
+        questions: the questions, from `read_squad`.
+        answers: the model's answers by id, from `decode_answers`.
     """
     groups: Dict[str, List[Tuple[float, float]]] = {"": [], "has_answer_": [], "no_answer_": []}
     for question in questions:

@@ -24,9 +24,14 @@ class Window(NamedTuple):
 
 
 class SquadWindows(PairSource):
-    """An example for each window. One that lacks any part of the answer has position 0, [CLS], as its target.
+    """A source of SQuAD examples, one for each window of each question's passage.
+
+    A window that lacks any part of the answer has position 0, [CLS], as its target.
 
     Args:
+        questions: the questions, from `read_squad`.
+        tokenizer: turns text into ids.
+        shape: the sizes that the examples must fit.
         doc_stride: how many tokens each window starts after the one before. It is the step, not the overlap.
         max_query_length: longer questions are cut to this many tokens.
 

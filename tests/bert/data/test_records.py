@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from bert import data
-from bert.data.pretraining import records, tfrecord
+from bert.data.pretraining import records
 from pipestages.errors import UserError
 from pipestages.tfcompat import tf
 from tests.bert.data.conftest import take
@@ -22,7 +22,7 @@ def rows():
 
 
 def write(path, rows, start=0, stop=300):
-    tfrecord.write_examples(str(path), {name: column[start:stop] for name, column in rows.items()})
+    records.write_examples(str(path), {name: column[start:stop] for name, column in rows.items()})
     return path
 
 
@@ -72,6 +72,7 @@ def test_records_that_do_not_suit_the_model_are_refused_at_once(tmp_path, rows, 
         (lambda content: content + content[:5], "record 301: the file is truncated"),
         (lambda content: b"", "is empty"),
         (gzip.compress, "is compressed"),
+        (lambda content: b"\x1f\x8b\x08\0\0\0\0\0" + gzip.compress(content)[8:], "is compressed"),  # No time stamp.
         (lambda content: b"Call me Ishmael.\n", "is not a TFRecord file"),
     ],
 )

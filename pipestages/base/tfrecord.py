@@ -8,44 +8,34 @@ import os
 import struct
 from typing import IO, Iterator
 
-from bert.data.source import Arrays
+from pipestages.base.files import PathLike
 from pipestages.errors import UserError
 
 _HEADER = struct.Struct("<QI")
 _FOOTER_SIZE = 4
 FRAME_SIZE = _HEADER.size + _FOOTER_SIZE
-_MAX_RECORD_SIZE = 1 << 24
+_MAX_RECORD_SIZE = 1 << 28  # A greater length is taken for damage.
 _TAIL_SIZE = 1 << 14
 
 
-def write_examples(path: str, examples: Arrays) -> None:
-    """Write each row as a `tf.train.Example`."""
-    from pipestages.tfcompat import tf
-
-    try:
-        with tf.io.TFRecordWriter(path) as writer:
-            for rows in zip(*examples.values()):
-                example = tf.train.Example()
-                for name, row in zip(examples, rows):
-                    feature = example.features.feature[name]
-                    (feature.float_list if row.dtype.kind == "f" else feature.int64_list).value.extend(row.tolist())
-                writer.write(example.SerializeToString(deterministic=True))
-    except tf.errors.OpError as error:
-        raise UserError(f"Cannot write {path}: {error.message}") from None
-
-
-def read_records(path: str) -> Iterator[bytes]:
+def read_records(path: PathLike) -> Iterator[bytes]:
     with _open(path) as file:
         for length in _frames(file, path):
             yield file.read(length)
 
 
-def count_records(path: str) -> int:
+def record_offsets(path: PathLike) -> Iterator[int]:
+    """Where each record begins."""
     with _open(path) as file:
-        return sum(1 for _ in _frames(file, path))
+        for _ in _frames(file, path):
+            yield file.tell() - _HEADER.size
 
 
-def check_end(path: str) -> None:
+def count_records(path: PathLike) -> int:
+    return sum(1 for _ in record_offsets(path))
+
+
+def check_end(path: PathLike) -> None:
     """Refuse a file that does not end with a whole record. For a sound file this reads only the last few kilobytes."""
     with _open(path) as file:
         file.seek(max(0, os.path.getsize(path) - _TAIL_SIZE))
@@ -57,14 +47,14 @@ def check_end(path: str) -> None:
         raise UserError(f"{path} is empty. Copy or write it again, or leave it out.")
 
 
-def _open(path: str) -> IO[bytes]:
+def _open(path: PathLike) -> IO[bytes]:
     try:
         return open(path, "rb")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _frames(file: IO[bytes], path: str) -> Iterator[int]:
+def _frames(file: IO[bytes], path: PathLike) -> Iterator[int]:
     """Each record's length. The file is then at the start of the record's data."""
     size, offset, number = os.path.getsize(path), 0, 0
     while offset < size:
@@ -72,13 +62,12 @@ def _frames(file: IO[bytes], path: str) -> Iterator[int]:
         file.seek(offset)
         header = file.read(_HEADER.size)
         length = _HEADER.unpack(header)[0] if len(header) == _HEADER.size else 0
-        if length > _MAX_RECORD_SIZE:
-            if number > 1:
-                raise UserError(f"{path}, record {number}: the file is damaged. Copy or write it again.")
-            if header.startswith(b"\x1f\x8b"):
-                raise UserError(f"{path} is compressed. Unpack it with gunzip.")
-            raise UserError(f"{path} is not a TFRecord file. `python -m bert.data pretraining` makes one from text.")
         offset += FRAME_SIZE + length
-        if offset > size:
-            raise UserError(f"{path}, record {number}: the file is truncated. Copy or write it again.")
+        if length > _MAX_RECORD_SIZE or offset > size:
+            if number == 1 and header.startswith(b"\x1f\x8b\x08"):
+                raise UserError(f"{path} is compressed. Unpack it with gunzip.")
+            if number == 1 and length > _MAX_RECORD_SIZE:
+                raise UserError(f"{path} is not a TFRecord file.")
+            fault = "damaged" if length > _MAX_RECORD_SIZE else "truncated"
+            raise UserError(f"{path}, record {number}: the file is {fault}. Copy or write it again.")
         yield length
