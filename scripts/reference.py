@@ -110,7 +110,7 @@ def _module(path: str) -> Any:
 
 
 def _members(prefix: str, cls: type) -> Iterator[Entry]:
-    """An override without a docstring keeps the meaning that TensorFlow gives it, and is left out."""
+    """An override without a docstring takes that of its base. If the base is TensorFlow's, it is left out."""
     ours = [base for base in cls.__mro__ if base.__module__.split(".")[0] in PACKAGES]
     foreign = [base for base in cls.__mro__ if base not in ours]
     for name in dict.fromkeys(name for base in ours for name in vars(base)):
@@ -118,7 +118,8 @@ def _members(prefix: str, cls: type) -> Iterator[Entry]:
         is_code = inspect.isfunction(found) or isinstance(found, (classmethod, staticmethod, property))
         if not is_code or (name.startswith("_") and name != "__call__") or name in getattr(cls, "_fields", ()):
             continue
-        entry = Entry(f"{prefix}.{name}", found if isinstance(found, property) else getattr(cls, name), cls)
+        versions = [Entry(f"{prefix}.{name}", getattr(base, name), base) for base in ours if name in vars(base)]
+        entry = next((one for one in versions if one.text), versions[0])
         if entry.text or not any(name in vars(base) for base in foreign):
             yield entry
 

@@ -16,6 +16,11 @@ MAIN = {
     "pipestages": "pipeline InfeedQueue OutfeedQueue CrossReplicaOptimizer Kernels PrecisionPolicy check_portable",
     "pipestages.optim": "AdamW LAMB LARS ClipByGlobalNorm LossScaleOptimizer rates.warm_up",
     "pipestages.schedule": "Schedule build_schedule simulate validate find_plan",
+    "pipestages.compose": "Network pipeline_arguments pipelined keras.PipelinedModel",
+    "pipestages.run": "values.integer",
+    "estimators": "IPUPipelineEstimator",
+    "resnet": "basic_pipelined_training_step",
+    "bert": "build_network",
 }
 
 

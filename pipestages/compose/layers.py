@@ -45,7 +45,11 @@ class Layer:
         return f"Layer({self.name!r}, reads={self.reads}, writes={self.writes})"
 
     def __call__(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Call the function on the values that it reads, and return those that it wrote."""
+        """Call the function on the values that it reads, and return those that it wrote.
+
+        Args:
+            values: all values that are available, by name.
+        """
         if self._by_position:
             return self._named(self.function(*[values[name] for name in self.reads]))
         return self._named(self.function(**{name: values[name] for name in self.reads if name in values}))

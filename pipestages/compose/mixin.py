@@ -150,8 +150,9 @@ class PipelineMixin:
     ) -> Network:
         """The model's call as a `Network`, with a layer from each start point to the next.
 
-        a function that follows the call on the last stage, usually for the loss; None adds nothing.:
+        Args:
             outputs: the names of what the last stage returns, as for `Network`.
+            head: a function that follows the call on the last stage, usually for the loss; None adds nothing.
             inputs: names for the pipeline's `inputs`.
             fields: names for the members of a dataset element that is no dict.
             reads: the names of the values that the call gets, by position.
@@ -164,6 +165,12 @@ class PipelineMixin:
         return CallNetwork(call, outputs, head, inputs, fields)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Call the model as usual, with its swapped layers in place once it is parallelized.
+
+        Args:
+            *arguments: for the model's own call.
+            **keywords: likewise.
+        """
         with _as_parallelized(self):
             return super().__call__(*arguments, **keywords)  # type: ignore[misc]
 

@@ -60,6 +60,12 @@ class Network:
         refuse_repeats(self.inputs + self.fields, "the inputs and fields")
 
     def __call__(self, *arguments: Any, **fields: Any) -> Any:
+        """Run the whole network without a pipeline, and return its outputs.
+
+        Args:
+            *arguments: the values of `inputs`, and then those of `fields`.
+            **fields: the members of a dataset element, by name.
+        """
         return _Route(self, [list(self.layers)]).run(0, arguments, fields)
 
     def stages(self, assignment: Assignment) -> List[Callable[..., Any]]:

@@ -12,11 +12,17 @@ from pipestages.schedule import PipelineSchedule, Schedule
 
 
 class Role(enum.Enum):
-    """What a key's value bears on."""
+    """The roles of config keys, which say whether a resumed run may change one.
 
-    RESULT = "result"  # The trained weights depend on it, so a resumed run must keep it.
-    FREE = "free"  # Length of the run, cuts, devices, speed, logging, evaluation: a resumed run may change it.
-    IPU = "ipu"  # Free too, and without effect on the engine, which says so once.
+    Attributes:
+        RESULT: the trained weights depend on it, so a resumed run must keep it.
+        FREE: the length of the run, cuts, devices, speed, logging or evaluation. A resumed run may change it.
+        IPU: free too, and without effect on the engine, which says so once.
+    """
+
+    RESULT = "result"
+    FREE = "free"
+    IPU = "ipu"
 
 
 FREE, IPU = Role.FREE, Role.IPU

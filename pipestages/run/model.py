@@ -23,6 +23,14 @@ Shapes = Mapping[str, Tuple[int, ...]]
 
 
 class Mode(enum.Enum):
+    """The purposes for which a model is built.
+
+    Attributes:
+        TRAIN: training.
+        EVAL: scoring the evaluation data.
+        PREDICT: prediction and export.
+    """
+
     TRAIN = "train"
     EVAL = "eval"
     PREDICT = "predict"
@@ -62,7 +70,12 @@ def program_of(arguments: Mapping[str, Any], outputs: Sequence[str], assignment:
 
 @dataclass(frozen=True)
 class Examples:
-    """A finite `tf.data.Dataset` of single examples, in order, and how many it holds."""
+    """The examples to evaluate or predict.
+
+    Attributes:
+        dataset: a finite `tf.data.Dataset` of single examples, in order.
+        count: how many it holds.
+    """
 
     dataset: Any
     count: int
@@ -94,29 +107,48 @@ class Model(abc.ABC):
 
     @classmethod
     def recognises(cls, settings: Mapping[str, Any]) -> bool:
-        """Whether a config without a `model` key is meant for this model. Keys are in lower case, values unchecked."""
+        """Whether a config without a `model` key is meant for this model. By default none is.
+
+        Args:
+            settings: the raw config, with its keys in lower case and its values unchecked.
+        """
         return False
 
     @abc.abstractmethod
     def program(self, mode: Mode, learning_rate: Any) -> Program:
-        """The stages for `mode`. `learning_rate` is a float32 scalar tensor in training, and otherwise None."""
+        """The model's `Program` for one mode: its stages, outputs and optimizer.
+
+        Args:
+            mode: the `Mode` to build for.
+            learning_rate: a float32 scalar tensor in training, and otherwise None.
+        """
 
     @abc.abstractmethod
     def train_data(self, start: int) -> Any:
-        """An endless `tf.data.Dataset` of micro-batches, leaving out the first `start` of them.
+        """The training data: an endless `tf.data.Dataset` of micro-batches.
 
         Exact resume rests on this: a micro-batch, with its augmentation, must depend on the config and on its own
         position only. `pipestages.run.data.shuffled_indices` gives such a stream.
+
+        Args:
+            start: how many micro-batches to leave out at the beginning.
         """
 
     @abc.abstractmethod
     def learning_rate(self, step: int) -> float:
-        """The rate for weight update number `step`, counted from 0."""
+        """The learning rate of one weight update.
+
+        Args:
+            step: the update's number, counted from 0.
+        """
 
     def automatic_assignment(self, layers: Sequence["Layer"]) -> Optional["Assignment"]:
-        """For `program`: the cuts under `pipeline_splits: auto`, and otherwise None. It needs `PLANNER_KEYS`.
+        """The planner's `Assignment` under `pipeline_splits: auto`, and otherwise None. Call it in `program`.
 
-        Until there is a plan each layer is a stage, which is how the planner measures them.
+        It needs `PLANNER_KEYS`. Until there is a plan each layer is a stage, which is how the planner measures them.
+
+        Args:
+            layers: the network's layers, in order.
         """
         from pipestages.compose.planning import Assignment, spread_evenly
 
@@ -140,25 +172,42 @@ class Model(abc.ABC):
         return self.config["steps_per_ckpts"]
 
     def examples(self, mode: Mode) -> Optional[Examples]:
-        """The examples to evaluate or predict, or None if the config names none. The run loop batches them."""
+        """The `Examples` to evaluate or predict, or None if the config names none. The run loop batches them.
+
+        Args:
+            mode: `Mode.EVAL` or `Mode.PREDICT`.
+        """
         return None
 
     def metrics(self, outputs: Arrays, folder: Path) -> Dict[str, float]:
-        """Scores the evaluation outputs, which have one row per example, in order. May write files in `folder`."""
+        """Score the evaluation, as numbers by name. The default is the mean of each output.
+
+        Args:
+            outputs: arrays by name, with one row per example, in order.
+            folder: the run's folder, in which it may write files.
+        """
         return {name: float(np.mean(rows, dtype=np.float64)) for name, rows in outputs.items()}
 
     def write_predictions(self, outputs: Arrays, folder: Path) -> Path:
-        """Writes the prediction outputs, which have one row per example, in order. Returns the main file."""
+        """Write the predictions, and return the main file. The default is `predictions.npz`.
+
+        Args:
+            outputs: arrays by name, with one row per example, in order.
+            folder: where to write.
+        """
         target = folder / "predictions.npz"
         with atomic_write(target, "wb") as file:
             np.savez(file, **outputs)  # type: ignore[arg-type]
         return target
 
     def initial_weights(self, shapes: Shapes) -> Arrays:
-        """The values in `init_checkpoint`, by variable name; called only when that key is set.
+        """The values in `init_checkpoint`, by variable name. It is called only when that key is set.
 
-        `shapes` lists the graph's variables, optimizer state included. The run loop assigns what matches, refuses a
-        wrong shape, and lists what was loaded, dropped or left as initialised.
+        The run loop assigns what matches, refuses a wrong shape, and lists what was loaded, dropped or left as
+        initialised. The default reads a TensorFlow checkpoint.
+
+        Args:
+            shapes: the shapes of the graph's variables by name, optimizer state included.
         """
         from pipestages.run.storage.reading import read_weights
 
@@ -169,5 +218,10 @@ class Model(abc.ABC):
         return None
 
     def export_weights(self, weights: Arrays, folder: Path) -> Optional[Path]:
-        """Writes the weights in another library's layout inside `folder`, if the model has one, and returns where."""
+        """Write the weights in another library's layout, and return the path. The default writes none, and gives None.
+
+        Args:
+            weights: the trained values, by variable name.
+            folder: where to write.
+        """
         return None

@@ -5,7 +5,7 @@ import pytest
 
 import pipestages as ps
 from pipestages import compose
-from pipestages.compose import planning
+from pipestages.planner import choice
 from pipestages.planner.costs.estimate import estimate
 from pipestages.planner.search.plans import LayerCost, Limits, Profile
 from pipestages.tfcompat import tf
@@ -62,6 +62,6 @@ def test_auto_plan_keeps_to_the_schedule_and_the_memory_that_it_is_given():
 
 @pytest.mark.parametrize("memory, recompute", [(None, (False, False)), (15, (True, True))])
 def test_ipus_recompute_all_stages_or_none(monkeypatch, memory, recompute):
-    monkeypatch.setattr(planning, "choose_backend", lambda: "graphcore")
+    monkeypatch.setattr(choice, "choose_backend", lambda: "graphcore")
     profile = Profile((LayerCost("a", 1, 2, stash=10), LayerCost("b", 1, 2, stash=10)))
-    assert planning.choose_plan(profile, 8, Limits(2, memory)).recompute == recompute
+    assert choice.choose_plan(profile, 8, Limits(2, memory)).recompute == recompute
