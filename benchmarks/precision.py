@@ -37,7 +37,7 @@ def fusion_rows(rounds: int, seconds: float) -> List[Row]:
 
 def stash_bytes(training: Training) -> int:
     """What all stages together keep of one micro-batch between its forward and its backward pass."""
-    links = built_pipelines(training.session.graph)[0].program.links
+    links = built_pipelines(training.session.graph)[0].partition.links
     kept = {t for (a, b), tensors in links.items() if a.kind is Kind.F and b.kind is not Kind.F for t in tensors}
     return sum((tensor.shape.num_elements() or 0) * tensor.dtype.size for tensor in kept)
 

@@ -52,7 +52,7 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
         with tf.control_dependencies([lowering.run()]):
             op = tf.no_op(scope)
     place_ops(graph.get_operations()[first_op:], placement)
-    register(BuiltPipeline(op, spec, flow, lowering.program, placement, needs, lowering.step_counter))
+    register(BuiltPipeline(op, spec, flow, lowering.partition, placement, needs, lowering.step_counter))
     graph.add_to_collection(RUN_LOCKS, lowering.lock)
     return op
 

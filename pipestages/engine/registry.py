@@ -1,4 +1,4 @@
-"""What each graph remembers of the pipelines that the engine built in it."""
+"""The record, in each graph, of the pipelines that the engine has built there."""
 
 from dataclasses import dataclass
 from typing import List, Optional
@@ -19,7 +19,7 @@ class BuiltPipeline:
     op: tf.Operation
     spec: PipelineSpec
     flow: Dataflow
-    program: Partition
+    partition: Partition
     placement: Placement
     needs: SessionNeeds
     step_counter: StepCounter

@@ -1,4 +1,4 @@
-"""What ops cost, by their shapes alone. An unknown dimension counts as 1."""
+"""Estimates of an op's arithmetic and bytes, from its shapes alone. An unknown dimension counts as 1."""
 
 from typing import List
 

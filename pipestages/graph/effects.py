@@ -1,4 +1,4 @@
-"""What an op does besides computing its outputs, looking into the functions that it calls."""
+"""Side effects: the variables that an op reads and writes, and its draws and checks, also inside its functions."""
 
 from dataclasses import dataclass
 from typing import Dict, FrozenSet, Iterable, Iterator, List, Optional, Tuple

@@ -1,12 +1,13 @@
 """Version 1 loops that send between devices no more than their bodies do."""
 
-from typing import Any, Callable, ContextManager, List, Sequence
+from typing import Callable, ContextManager, List, Sequence
 
 from pipestages import tfcompat
+from pipestages.graph.types import Dependency, Integer
 from pipestages.tfcompat import tf
 
 
-def after(needs: Sequence[Any]) -> ContextManager[None]:
+def after(needs: Sequence[Dependency]) -> ContextManager[None]:
     """Control dependencies for code that makes loops.
 
     TensorFlow feeds the output of an op that a loop waits for into every iteration, on every device. A group has none.
@@ -15,7 +16,7 @@ def after(needs: Sequence[Any]) -> ContextManager[None]:
 
 
 def repeat(
-    count: Any, body: Callable[..., Sequence[tf.Tensor]], start: Sequence[tf.Tensor], name: str, window: int = 1
+    count: Integer, body: Callable[..., Sequence[tf.Tensor]], start: Sequence[tf.Tensor], name: str, window: int = 1
 ) -> List[tf.Tensor]:
     """Call `body(turn, *values)`, which returns `turn + 1` and the new values, until `turn` is `count`.
 

@@ -1,4 +1,4 @@
-"""Where the engine keeps tensors between segments. None of it is a variable that a user or a checkpoint sees.
+"""Variables, queues and locks that a graph keeps for itself. No collection or checkpoint holds them.
 
 Everything here is made outside all loops, and used inside them.
 """
@@ -7,6 +7,7 @@ from typing import Any, Callable, List, Sequence, Union
 
 from pipestages.graph.device_names import host_of
 from pipestages.graph.loops import after
+from pipestages.graph.types import Dependency, Integer, Shaped
 from pipestages.tfcompat import tf
 
 
@@ -14,7 +15,7 @@ def unique_name(name: str) -> str:
     return tf.get_default_graph().unique_name(name)
 
 
-def with_shapes(tensors: Sequence[tf.Tensor], like: Sequence[Any]) -> List[tf.Tensor]:
+def with_shapes(tensors: Sequence[tf.Tensor], like: Sequence[Shaped]) -> List[tf.Tensor]:
     for tensor, model in zip(tensors, like):
         tensor.set_shape(model.shape)
     return list(tensors)
@@ -43,7 +44,7 @@ class Stash:
     `get` must come after its `put`, as the device's order ensures: it would hold up a thread.
     """
 
-    def __init__(self, like: Sequence[Any], device: str) -> None:
+    def __init__(self, like: Sequence[Shaped], device: str) -> None:
         self._like, self._device, self._name = like, device, unique_name("stash")
         self._dtypes = [model.dtype.base_dtype for model in like]
 
@@ -68,7 +69,7 @@ class Channel:
     With no tensors it carries only the news that the sender has got this far. A `capacity` of -1 is no limit.
     """
 
-    def __init__(self, like: Sequence[Any], device: str, capacity: int = -1) -> None:
+    def __init__(self, like: Sequence[Shaped], device: str, capacity: int = -1) -> None:
         self._like, self._device = like, host_of(device)
         self._dtypes = [model.dtype.base_dtype for model in like] or [tf.bool]
         with tf.init_scope(), tf.device(self._device):
@@ -102,7 +103,7 @@ class Channel:
 class DeviceChannel:
     """A channel on a device that has no queues. The tensors stay on it, and only tickets for them pass its host."""
 
-    def __init__(self, like: Sequence[Any], device: str, capacity: int) -> None:
+    def __init__(self, like: Sequence[Shaped], device: str, capacity: int) -> None:
         self._stash, self._tickets = Stash(like, device), Channel([], device, capacity)
 
     def put(self, tensors: Sequence[tf.Tensor]) -> tf.Operation:
@@ -117,7 +118,10 @@ class DeviceChannel:
         return tf.group(self._stash.clear(), self._tickets.clear())
 
 
-def channel(like: Sequence[Any], device: str, capacity: int = -1) -> Union[Channel, DeviceChannel]:
+Fifo = Union[Stash, Channel, DeviceChannel]
+
+
+def channel(like: Sequence[Shaped], device: str, capacity: int = -1) -> Fifo:
     return (
         DeviceChannel(like, device, capacity) if like and host_of(device) != device else Channel(like, device, capacity)
     )
@@ -136,7 +140,7 @@ class BatchQueue(Channel):
         with tf.device(self._device):
             return tf.raw_ops.QueueEnqueueManyV2(handle=self._handle, components=list(tensors))
 
-    def get_many(self, count: Any) -> List[tf.Tensor]:
+    def get_many(self, count: Integer) -> List[tf.Tensor]:
         with tf.device(self._device):
             tensors = tf.raw_ops.QueueDequeueManyV2(handle=self._handle, n=count, component_types=self._dtypes)
         for tensor, model in zip(tensors, self._like):
@@ -152,7 +156,7 @@ class Lock:
         with tf.init_scope(), tf.device(host_of(device)):
             self._mutex = tf.raw_ops.MutexV2(shared_name=unique_name("lock"))
 
-    def holding(self, build: Callable[[], List[Any]]) -> List[Any]:
+    def holding(self, build: Callable[[], List[Dependency]]) -> List[Dependency]:
         """Make the ops or tensors of `build` run under the lock. A run that fails lets go of it too."""
         with self._mutex.graph.colocate_with(self._mutex):  # a key cannot leave its process
             key = tf.raw_ops.MutexLock(mutex=self._mutex)

@@ -10,6 +10,7 @@ from pipestages.core.spec import PipelineSpec, Stage, StageFunction, TrainingSpe
 from pipestages.errors import UserError
 from pipestages.precision.autocast import Autocast, Made
 from pipestages.precision.settings import Settings
+from pipestages.precision.update import adapted
 from pipestages.tfcompat import is_tensor, nest, tf
 
 
@@ -82,7 +83,7 @@ def _converting(
 
 def _training(policy: Settings, training: TrainingSpec) -> TrainingSpec:
     if training.optimizer_function:
-        return dataclasses.replace(training, optimizer_function=policy.optimizer_function(training.optimizer_function))
+        return dataclasses.replace(training, optimizer_function=adapted(policy, training.optimizer_function))
     if policy.autocast == "float16":
         raise UserError("float16 needs loss scaling, which cannot reach into optimizer_stage. Use optimizer_function.")
     if policy.fused_adam is not None or policy.fused_clip_norm is not None:

@@ -41,7 +41,7 @@ def merged_shapes(case):
     shapes = []
 
     def session():
-        segments = built_pipelines(tf.get_default_graph())[0].program.segments.values()
+        segments = built_pipelines(tf.get_default_graph())[0].partition.segments.values()
         shapes.extend(op.outputs[0].shape.as_list() for segment in segments for op in segment.merged)
         return ps.Session()
 

@@ -85,5 +85,5 @@ def ancestors(tensor):
 
 
 def stash(graph):
-    links = built_pipelines(graph)[-1].program.links
+    links = built_pipelines(graph)[-1].partition.links
     return {t for (a, b), tensors in links.items() if a.kind is Kind.F and b.kind is not Kind.F for t in tensors}

@@ -16,7 +16,7 @@ from pipestages.compose.keras.versions import keras_of
 from pipestages.compose.network import Network
 from pipestages.compose.planning import auto_plan
 from pipestages.errors import UserError
-from pipestages.schedule import Plan
+from pipestages.planner.search.plans import Plan
 from pipestages.tfcompat import nest
 
 

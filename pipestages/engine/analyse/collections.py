@@ -1,4 +1,4 @@
-"""Keeps the traced ops, which never run themselves, from being met again in the user's graph."""
+"""Takes the traced ops, which never run themselves, out of the graph's collections, and forbids fetching them."""
 
 from typing import Set
 

@@ -1,4 +1,4 @@
-"""Which traced ops have to run, how often, and in what order."""
+"""`Dataflow`: the traced ops that have to run, how often each does, and their order."""
 
 import enum
 from typing import Dict, List, Set

@@ -1,4 +1,4 @@
-"""Programs that would run, but not as a plain loop would."""
+"""Errors for programs that would run, but not as a plain loop would."""
 
 from pipestages.core.spec import PipelineSpec
 from pipestages.engine.analyse.dataflow import Dataflow, Rate

@@ -1,13 +1,14 @@
 """Sums over a step's micro-batches, kept in place on the device that makes the terms."""
 
 from dataclasses import dataclass
-from typing import Any, List, Optional, Sequence
+from typing import List, Optional, Sequence
 
 from pipestages.core.options import ReductionMethod
 from pipestages.engine.buffers.micro_batch import MicroBatch
 from pipestages.engine.devices.placement import Placement
 from pipestages.engine.trace.gradients import Term
 from pipestages.graph.storage import RawVariable
+from pipestages.graph.types import Integer, Shaped
 from pipestages.tfcompat import tf
 
 
@@ -21,7 +22,7 @@ class Reduction:
     """
 
     method: ReductionMethod
-    count: Any
+    count: Integer
     placement: Placement
     pooled: bool = False
     merged: int = 1
@@ -40,7 +41,7 @@ class Reduction:
 class Accumulator:
     """One sum for each local rank of each copy of the pipeline."""
 
-    def __init__(self, like: Any, stage: int, reduction: Reduction) -> None:
+    def __init__(self, like: Shaped, stage: int, reduction: Reduction) -> None:
         self._reduction, self._dtype = reduction, like.dtype
         self._shape = ([reduction.local_ranks] if reduction.local_ranks > 1 else []) + like.shape.as_list()
         devices = reduction.placement.of_stage(stage)
@@ -74,7 +75,7 @@ class Accumulator:
         with tf.control_dependencies(waits):
             return self._add(total, at.local_rank, value, rows)
 
-    def total(self, copy: int, local_rank: Any = 0) -> tf.Tensor:
+    def total(self, copy: int, local_rank: Integer = 0) -> tf.Tensor:
         """One replica's result; or, if pooled, the mean of the results of one copy's replicas."""
         reduction = self._reduction
         with tf.device(self._sums[copy].device):
@@ -91,12 +92,14 @@ class Accumulator:
         totals = [self.total(copy) for copy in range(len(self._sums))]
         return _divided(sum(totals[1:], totals[0]), len(totals))
 
-    def _scale(self, total: RawVariable, local_rank: Any, factor: tf.Tensor) -> tf.Operation:
+    def _scale(self, total: RawVariable, local_rank: Integer, factor: tf.Tensor) -> tf.Operation:
         if self._reduction.local_ranks == 1:
             return total.assign(total.read() * factor)
         return tf.raw_ops.ResourceScatterMul(resource=total.handle, indices=[local_rank], updates=factor)
 
-    def _add(self, total: RawVariable, local_rank: Any, value: tf.Tensor, rows: Optional[tf.Tensor]) -> tf.Operation:
+    def _add(
+        self, total: RawVariable, local_rank: Integer, value: tf.Tensor, rows: Optional[tf.Tensor]
+    ) -> tf.Operation:
         columns = [] if rows is None else [rows]
         if self._reduction.local_ranks > 1:
             columns.insert(0, tf.fill([1] if rows is None else tf.shape(rows), tf.cast(local_rank, tf.int64)))
@@ -111,5 +114,5 @@ def _factor_dtype(dtype: tf.DType) -> tf.DType:
     return tf.float64 if dtype == tf.float64 else tf.float32
 
 
-def _divided(total: tf.Tensor, divisor: Any) -> tf.Tensor:
+def _divided(total: tf.Tensor, divisor: Integer) -> tf.Tensor:
     return total if isinstance(divisor, int) and divisor == 1 else total / tf.cast(divisor, total.dtype)

@@ -1,12 +1,13 @@
 """Cross-replica sums and means inside a stage."""
 
-from typing import Any, List, Sequence
+from typing import List, Sequence
 
 from pipestages.engine.buffers.micro_batch import MicroBatch
 from pipestages.engine.devices.placement import Placement
 from pipestages.engine.devices.transfers import Transfers
 from pipestages.engine.trace import marks
 from pipestages.graph.storage import BatchQueue, RawVariable
+from pipestages.graph.types import Integer
 from pipestages.tfcompat import tf
 
 
@@ -53,7 +54,7 @@ class AllReduce:
         return tf.group(writes)
 
 
-def group_result(op: tf.Operation, sums: tf.Tensor, replica: Any) -> tf.Tensor:
+def group_result(op: tf.Operation, sums: tf.Tensor, replica: Integer) -> tf.Tensor:
     """What the cross-replica `op` gives `replica`, from the sums of all groups."""
     meaning, size = marks.mark_of(op)
     total = tf.gather(sums, replica // size)

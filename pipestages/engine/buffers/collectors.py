@@ -1,6 +1,6 @@
-"""Holds what segments hand to the outfeed or to the update, until the step has got that far."""
+"""Collectors: buffers for the tensors that segments give the outfeed or the update, until the end of the step."""
 
-from typing import Any, Callable, List, Sequence
+from typing import Callable, List, Sequence
 
 from pipestages.cluster import host_device
 from pipestages.core.options import ReductionMethod
@@ -10,6 +10,7 @@ from pipestages.engine.buffers.packing import Packing
 from pipestages.engine.devices.placement import Placement
 from pipestages.engine.trace.gradients import Term
 from pipestages.graph.storage import BatchQueue, Channel
+from pipestages.graph.types import Integer
 from pipestages.tfcompat import tf
 
 
@@ -20,7 +21,7 @@ class Collector:
     """
 
     def __init__(
-        self, like: Sequence[tf.Tensor], count: Any, stage: int, placement: Placement, last_only: bool = False
+        self, like: Sequence[tf.Tensor], count: Integer, stage: int, placement: Placement, last_only: bool = False
     ) -> None:
         self.packing = Packing(like)
         self._count, self._placement, self._last_only = count, placement, last_only
@@ -83,7 +84,7 @@ class SumCollector:
 class LastValues:
     """The tensors of each replica's last micro-batch, for the update. Only folded replicas need them stacked."""
 
-    def __init__(self, like: Sequence[tf.Tensor], count: Any, stage: int, placement: Placement) -> None:
+    def __init__(self, like: Sequence[tf.Tensor], count: Integer, stage: int, placement: Placement) -> None:
         self._count = count
         self._stack = Collector(like, count, stage, placement, last_only=True) if placement.fold > 1 else None
         self._channels = [] if self._stack else [Channel(like, device) for device in placement.of_stage(stage)]
@@ -96,7 +97,7 @@ class LastValues:
             return self._stack.put(tensors, at)
         return _if_last(at, self._count, lambda: self._channels[at.copy].put(tensors))
 
-    def take(self) -> Callable[[Any], List[tf.Tensor]]:
+    def take(self) -> Callable[[Integer], List[tf.Tensor]]:
         """A function from a replica's number to its tensors."""
         if not self._stack:
             return [channel.get() for channel in self._channels].__getitem__
@@ -104,11 +105,11 @@ class LastValues:
         return lambda replica: packing.unpack([tensor[0, replica] for tensor in packed])
 
 
-def _if_last(at: MicroBatch, count: Any, put: Callable[[], tf.Operation]) -> tf.Operation:
+def _if_last(at: MicroBatch, count: Integer, put: Callable[[], tf.Operation]) -> tf.Operation:
     return tf.cond(tf.equal(at.micro_batch, count - 1), lambda: tf.group(put()), tf.no_op)
 
 
-def _by_replica(copies: Sequence[tf.Tensor], entries: Any, placement: Placement) -> tf.Tensor:
+def _by_replica(copies: Sequence[tf.Tensor], entries: Integer, placement: Placement) -> tf.Tensor:
     """Interleave the copies' [turns, ...] into [entries, replicas, ...]."""
     if len(copies) > 1 and not copies[0].shape[1:].is_fully_defined():
         largest = tf.reduce_max([tf.shape(tensor) for tensor in copies], 0)

@@ -1,6 +1,6 @@
 """The engine's infeed and outfeed."""
 
-from typing import Any, List, Optional, Sequence
+from typing import Any, List, Mapping, Optional, Sequence
 
 from pipestages import tfcompat
 from pipestages.base.notices import report_once
@@ -17,7 +17,7 @@ from pipestages.tfcompat import nest, tf
 RUN_LOCKS = ("pipestages", "locks")  # the collection of the locks that pipelines hold while they run
 
 
-def _report_hints(queue: str, hints: Any) -> None:
+def _report_hints(queue: str, hints: Mapping[str, object]) -> None:
     for name in sorted(name for name, value in hints.items() if value):
         report_once(f"{queue}'s {name} is for IPUs, and has no effect on this back end.")
 
@@ -25,7 +25,7 @@ def _report_hints(queue: str, hints: Any) -> None:
 class Reader:
     """An iterator, on one device."""
 
-    def __init__(self, dataset: Any, device: str) -> None:
+    def __init__(self, dataset: tf.data.Dataset, device: str) -> None:
         self.device, self._dataset = device, dataset
         with tf.device(device), tf.name_scope("infeed"):
             self._iterator = tf.data.make_initializable_iterator(tfcompat.without_autotuner(dataset))
@@ -43,7 +43,11 @@ class Infeed:
     """The chief reads the dataset, unless the first pipeline has copies on several workers that can read their own."""
 
     def __init__(
-        self, dataset: Any, prefetch_depth: Optional[int], read_on_workers: Optional[bool] = None, **hints: Any
+        self,
+        dataset: tf.data.Dataset,
+        prefetch_depth: Optional[int],
+        read_on_workers: Optional[bool] = None,
+        **hints: Any,
     ) -> None:
         if tf.executing_eagerly():
             raise ValueError(

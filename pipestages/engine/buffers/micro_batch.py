@@ -1,9 +1,9 @@
-"""Which micro-batch of which replica a segment is working on."""
+"""`MicroBatch`: the numbers that identify a micro-batch and its replica inside a device's loop."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from pipestages.engine.devices.placement import Placement
+from pipestages.graph.types import Integer
 
 
 @dataclass(frozen=True)
@@ -11,13 +11,13 @@ class MicroBatch:
     """Each number is an int or an int32 tensor. `turn` counts a copy's runs of the segment in this step."""
 
     copy: int
-    turn: Any
-    micro_batch: Any
-    local_rank: Any
-    replica: Any
+    turn: Integer
+    micro_batch: Integer
+    local_rank: Integer
+    replica: Integer
 
     @staticmethod
-    def of(placement: Placement, copy: int, turn: Any) -> "MicroBatch":
+    def of(placement: Placement, copy: int, turn: Integer) -> "MicroBatch":
         if placement.fold == 1:
             return MicroBatch(copy, turn, turn, 0, copy)
         local_rank = turn % placement.fold

@@ -1,7 +1,8 @@
 """Reshapes entries into what a `BatchQueue` can stack and pad: tensors of known and, if their size varies, low rank."""
 
-from typing import Any, List, Optional, Sequence
+from typing import List, Optional, Sequence
 
+from pipestages.graph.types import Shaped
 from pipestages.tfcompat import tf
 
 _MAX_PADDED_RANK = 3  # TensorFlow pads up to rank 4, and replicas may add an axis
@@ -10,7 +11,7 @@ _MAX_PADDED_RANK = 3  # TensorFlow pads up to rank 4, and replicas may add an ax
 class Packing:
     """Fixed trailing axes are merged into one. Where that is not enough, the tensor goes flat, beside its shape."""
 
-    def __init__(self, like: Sequence[Any]) -> None:
+    def __init__(self, like: Sequence[Shaped]) -> None:
         self.size = len(like)
         self._like = like
         self._kept = [_axes_to_keep(model.shape) for model in like]

@@ -1,4 +1,4 @@
-"""Which TensorFlow device runs each logical device of each replica."""
+"""`Placement`: the TensorFlow device that runs each logical device of each replica."""
 
 from dataclasses import dataclass
 from typing import List, Sequence, Tuple

@@ -4,7 +4,7 @@ Each worker walks the whole sequence and keeps every n-th element. That is sound
 only kinds of dataset that are known to repeat themselves are rebuilt.
 """
 
-from typing import Any, Dict, List
+from typing import Dict, List
 
 from pipestages import tfcompat
 from pipestages.graph.copying import copy_op
@@ -26,17 +26,17 @@ _REPEATABLE = {
 _HARMLESS = {"Assert", "ReadFile", "DummySeedGenerator", "DummyMemoryCache"}
 
 
-def can_rebuild(dataset: Any) -> bool:
+def can_rebuild(dataset: tf.data.Dataset) -> bool:
     ops = _dataset_ops(dataset)
     return tfcompat.dataset_options(dataset).experimental_deterministic is not False and all(map(_repeats, ops))
 
 
-def reads_files(dataset: Any) -> bool:
+def reads_files(dataset: tf.data.Dataset) -> bool:
     nodes = (node for op in _dataset_ops(dataset) for node in nodes_within(op.graph, op.node_def))
     return any(node.op == "ReadFile" or _kind(node.op) in _FILES for node in nodes)
 
 
-def shard_of(dataset: Any, shards: int, index: int) -> Any:
+def shard_of(dataset: tf.data.Dataset, shards: int, index: int) -> tf.data.Dataset:
     """Elements `index`, `index + shards` and so on, on the current device. Trailing maps see only those."""
     last = cut = tf.data.experimental.to_variant(dataset)
     while _kind(cut.op.type) in _ONE_TO_ONE:
@@ -63,7 +63,7 @@ def _shard(variant: tf.Tensor, shards: int, index: int) -> tf.Tensor:
     )
 
 
-def _dataset_ops(dataset: Any) -> List[tf.Operation]:
+def _dataset_ops(dataset: tf.data.Dataset) -> List[tf.Operation]:
     """Those that cannot send their output to another worker. Other inputs are computed once, and sent to all."""
     return in_order(
         [tf.data.experimental.to_variant(dataset).op],

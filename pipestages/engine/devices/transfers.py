@@ -1,4 +1,4 @@
-"""Carries tensors from one device's loop to another's.
+"""Sends and receives between the loops of two devices.
 
 If a device's loop put them there itself, TensorFlow would run a shadow of that loop on the receiver, at the price of
 several messages for each iteration, and the sender would wait for each delivery. So it only leaves them in an outbox:
@@ -9,11 +9,12 @@ The transfer counts on the receiver, a few turns ahead. The requests for the nex
 the sender, and a full inbox holds the sender back.
 """
 
-from typing import Any, List, Sequence
+from typing import List, Sequence, Union
 
 from pipestages.graph.device_names import host_of
 from pipestages.graph.loops import repeat
-from pipestages.graph.storage import channel
+from pipestages.graph.storage import Fifo, channel
+from pipestages.graph.types import Integer, Shaped
 from pipestages.tfcompat import tf
 
 _WINDOW = 4
@@ -22,7 +23,7 @@ _WINDOW = 4
 class Transfer:
     """Makes `inbox`, on the device `target`, a queue that `source` can put to."""
 
-    def __init__(self, like: Sequence[Any], source: str, target: str, inbox: Any, capacity: int) -> None:
+    def __init__(self, like: Sequence[Shaped], source: str, target: str, inbox: Fifo, capacity: int) -> None:
         self._source, self._target, self._inbox = host_of(source), host_of(target), inbox
         self._outbox = channel(like, source, capacity)
 
@@ -32,7 +33,7 @@ class Transfer:
     def clear(self) -> tf.Operation:
         return self._outbox.clear()
 
-    def run(self, turns: Any) -> tf.Tensor:
+    def run(self, turns: Integer) -> tf.Tensor:
         """Deliver `turns` entries in order. The result marks the end."""
 
         def deliver(turn: tf.Tensor, taken: tf.Tensor, delivered: tf.Tensor) -> List[tf.Tensor]:
@@ -59,7 +60,9 @@ class Transfers:
     def __init__(self) -> None:
         self._all: List[Transfer] = []
 
-    def sender(self, like: Sequence[Any], source: str, target: str, inbox: Any, capacity: int = -1) -> Any:
+    def sender(
+        self, like: Sequence[Shaped], source: str, target: str, inbox: Fifo, capacity: int = -1
+    ) -> Union[Fifo, Transfer]:
         """What a loop on `source` puts to, to fill `inbox` on `target`."""
         if source == target:
             return inbox
@@ -69,5 +72,5 @@ class Transfers:
     def begin_run(self) -> List[tf.Operation]:
         return [transfer.clear() for transfer in self._all]
 
-    def run(self, turns: Any) -> List[tf.Tensor]:
+    def run(self, turns: Integer) -> List[tf.Tensor]:
         return [transfer.run(turns) for transfer in self._all]

@@ -1,4 +1,4 @@
-"""Has XLA keep what it compiles on disk, for later processes."""
+"""The cache of compiled code, which XLA keeps on disk for later processes."""
 
 import contextlib
 import os

@@ -1,7 +1,7 @@
-"""Copies traced ops to where they really run."""
+"""`Copier`: makes the copies of traced ops that run, in a segment or in the update."""
 
 import copy
-from typing import Any, Dict, Iterable, List, Optional, Sequence
+from typing import Dict, Iterable, List, Optional, Sequence
 
 from pipestages import tfcompat
 from pipestages.engine.analyse.dataflow import Dataflow, Rate
@@ -13,6 +13,7 @@ from pipestages.engine.trace import marks
 from pipestages.graph.copying import copy_op
 from pipestages.graph.effects import PURE, called_functions
 from pipestages.graph.functions import edit_calls, follow_caller, name_under
+from pipestages.graph.types import Dependency
 from pipestages.graph.walking import in_order
 from pipestages.tfcompat import tf
 
@@ -66,7 +67,7 @@ class Copier:
     def values(self, tensors: Iterable[tf.Tensor]) -> List[tf.Tensor]:
         return [self.value(tensor) for tensor in tensors]
 
-    def copy(self, op: tf.Operation, after: Sequence[Any] = ()) -> None:
+    def copy(self, op: tf.Operation, after: Sequence[Dependency] = ()) -> None:
         inputs = self.values(op.inputs)
         waits = list(after) + [self.copies[need] for need in self._flow.after.get(op, ()) if need in self.copies]
         with tf.control_dependencies(waits), self.region.compiling(op in self.region.compiled):
@@ -78,7 +79,7 @@ class Copier:
             # Waiting for a conditional itself does not wait for its branch, which then need not run at all.
             self.copies[op] = tf.group(made, *[tf.identity(tensor) for tensor in made.outputs])
 
-    def copy_beside_inputs(self, op: tf.Operation, after: Sequence[Any] = ()) -> None:
+    def copy_beside_inputs(self, op: tf.Operation, after: Sequence[Dependency] = ()) -> None:
         """Copy an op that no stage owns to its own device, or else to that of its largest input."""
         largest = max(self.values(op.inputs), key=lambda t: (bool(t.device), t.shape.num_elements() or 0), default=op)
         with tf.device(op.device or largest.device):

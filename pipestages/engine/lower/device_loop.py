@@ -25,15 +25,16 @@ from pipestages.engine.trace.gradients import Term
 from pipestages.engine.trace.recorder import Phase
 from pipestages.graph.device_names import host_of, on_any_worker, worker_of
 from pipestages.graph.effects import called_functions
+from pipestages.graph.types import Dependency
 from pipestages.schedule import Kind
 from pipestages.tfcompat import nest, tf
 
-Waits = List[Any]
+Waits = List[Dependency]
 
 
 class DeviceLoops:
-    def __init__(self, flow: Dataflow, program: Partition, resources: Resources, compiler: Compiler) -> None:
-        self._flow, self._partition, self._resources, self._compiler = flow, program, resources, compiler
+    def __init__(self, flow: Dataflow, partition: Partition, resources: Resources, compiler: Compiler) -> None:
+        self._flow, self._partition, self._resources, self._compiler = flow, partition, resources, compiler
         self._placement, self._in_flight = resources.placement, resources.in_flight
 
     def run(self, slots: Sequence[SegmentKey], table: tf.Tensor, copy: int, shared: Copier) -> List[tf.Tensor]:

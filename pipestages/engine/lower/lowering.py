@@ -1,4 +1,4 @@
-"""Lowers the program to loops.
+"""Lowers the partitioned pipeline to loops.
 
     lock, and clear what a failed run left
     for each step:
@@ -11,7 +11,7 @@ ops, with no function call and no added ordering between them.
 """
 
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Callable, Dict, List, Optional, Sequence, Tuple
 
 from pipestages.cluster import host_device
 from pipestages.core.kernels import Kernels
@@ -31,10 +31,11 @@ from pipestages.engine.lower.tables import Tables
 from pipestages.engine.lower.update import Update
 from pipestages.engine.lower.weights import Weights
 from pipestages.engine.partition.merging import set_products_aside
-from pipestages.engine.partition.partitioner import partition
+from pipestages.engine.partition.partitioner import make_partition
 from pipestages.engine.partition.recomputation import Recomputer
 from pipestages.graph.loops import after, repeat
-from pipestages.graph.storage import Lock
+from pipestages.graph.storage import Fifo, Lock
+from pipestages.graph.types import Dependency, Integer
 from pipestages.schedule import Kind, Schedule
 from pipestages.tfcompat import tf
 
@@ -43,8 +44,8 @@ from pipestages.tfcompat import tf
 class Counts:
     """Each is an int or an int32 scalar: micro-batches for each replica in a step, and steps in a run."""
 
-    micro_batches: Any
-    steps: Any
+    micro_batches: Integer
+    steps: Integer
 
 
 @dataclass(frozen=True)
@@ -65,17 +66,17 @@ class Lowering:
         spec, flow, placement = analysis.spec, analysis.flow, analysis.placement
         self._spec, self._flow, self._placement, self._seeder = spec, flow, placement, analysis.seeder
         self._counts, self._compiler = counts, Compiler(flow, spec, kernels)
-        self.program = partition(flow, analysis.kinds, Recomputer(flow, spec, self._compiler.compiled))
+        self.partition = make_partition(flow, analysis.kinds, Recomputer(flow, spec, self._compiler.compiled))
         self._divergence = Divergence(flow)
-        self._tables = Tables(spec.schedule, self.program, placement)
+        self._tables = Tables(spec.schedule, self.partition, placement)
         method = spec.training.reduction_method if spec.training else ReductionMethod.SUM
         merged = spec.training.merged if spec.training else 1
         reduction = Reduction(method, counts.micro_batches, placement, self._divergence.pooled, merged)
         if merged > 1:
-            set_products_aside(flow, self.program, reduction.local_ranks > 1)
+            set_products_aside(flow, self.partition, reduction.local_ranks > 1)
         depths = Depths(self._slack(), spec.infeed.native.prefetch_depth if spec.infeed else 0, kernels.in_flight or 1)
-        self._resources = Resources(flow, self.program, reduction, depths, self._compiler.compiled)
-        self._loops = DeviceLoops(flow, self.program, self._resources, self._compiler)
+        self._resources = Resources(flow, self.partition, reduction, depths, self._compiler.compiled)
+        self._loops = DeviceLoops(flow, self.partition, self._resources, self._compiler)
         self.step_counter, self.lock = StepCounter(host_device()), Lock(host_device())
 
     def _slack(self) -> Optional[int]:
@@ -128,18 +129,18 @@ class Lowering:
             with after(ends):
                 ends += self._resources.verdicts()
             with after(ends), tf.name_scope("update"):
-                done = Update(self._flow, self.program, self._resources, self._divergence, shared).run()
+                done = Update(self._flow, self.partition, self._resources, self._divergence, shared).run()
                 with after(done):
                     counted = self.step_counter.write(step + 1)
             region.finish([counted])
         with tf.control_dependencies([counted]):
             return step + 1
 
-    def _micro_batches(self, shared: Copier, rows: Dict[int, tf.Tensor], readers: Sequence[Reader]) -> List[Any]:
+    def _micro_batches(self, shared: Copier, rows: Dict[int, tf.Tensor], readers: Sequence[Reader]) -> List[Dependency]:
         resources, turns = self._resources, self._counts.micro_batches * self._placement.fold
         weights = Weights(self._flow, self._placement, shared)
         loops = [
-            (slots, rows[device], copy, weights.for_loop([self.program.segments[key] for key in slots], copy))
+            (slots, rows[device], copy, weights.for_loop([self.partition.segments[key] for key in slots], copy))
             for copy in range(self._placement.copies)
             for device, slots in self._tables.slots.items()
         ]
@@ -150,11 +151,11 @@ class Lowering:
             return ends + [end for loop in loops for end in self._loops.run(*loop)]
 
 
-def _deal(reader: Reader, feeds: Sequence[Any], turns: Any) -> tf.Tensor:
+def _deal(reader: Reader, feeds: Sequence[Fifo], turns: Integer) -> tf.Tensor:
     """Deal one step's elements to `feeds` in turn. The end of the data fails here, and cancels the step."""
 
     def deal(turn: tf.Tensor) -> List[tf.Tensor]:
-        dealt: Any = turn
+        dealt: Dependency = turn
         for feed in feeds:
             with tf.control_dependencies([dealt]):
                 dealt = feed.put(reader.next_element())

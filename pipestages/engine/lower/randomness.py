@@ -7,13 +7,14 @@ so that schedules, cuts and recomputation cannot change a dropout mask.
 
 import hashlib
 import random
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import Any, Dict, List, Sequence, Tuple, Union
 
 from pipestages import tfcompat
 from pipestages.engine.kernels.operations import UNIFORM_DTYPES
 from pipestages.graph.effects import LOOPS, STATELESS_FORMS, EffectFinder, chosen_seeds
 from pipestages.graph.functions import edit_calls
 from pipestages.graph.storage import RawVariable
+from pipestages.graph.types import Integer
 from pipestages.tfcompat import FunctionDef, NodeDef, tf
 
 _INT64 = tf.AttrValue(type=tf.int64.as_datatype_enum)
@@ -41,7 +42,7 @@ class StepCounter:
         session.run(self._setter, {self._value: step})
 
 
-def base_seed(step: tf.Tensor, micro_batch: Any, replica: Any) -> tf.Tensor:
+def base_seed(step: tf.Tensor, micro_batch: Integer, replica: Integer) -> tf.Tensor:
     return tf.stack([step, tf.cast(micro_batch, tf.int64) * 2**36 + tf.cast(replica, tf.int64) * 2**24])
 
 
@@ -111,7 +112,7 @@ def _keep_draws_in_order(node: NodeDef) -> None:
         node.attr["parallel_iterations"].i = 1
 
 
-def _keep_from_xla(node_or_function: Any) -> None:
+def _keep_from_xla(node_or_function: Union[NodeDef, FunctionDef]) -> None:
     """XLA draws other numbers, and cannot find a variable by name."""
     for name in {"_XlaMustCompile", "_XlaCompile"} & set(node_or_function.attr):
         del node_or_function.attr[name]

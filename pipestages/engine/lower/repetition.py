@@ -1,4 +1,4 @@
-"""Stores a table whose rows repeat in a size that does not grow with the repeats."""
+"""Run-length encoding of a table's rows, so that its size does not grow with the count."""
 
 from typing import List, Tuple
 
@@ -24,7 +24,7 @@ def expand(kept: tf.Tensor, blocks: tf.Tensor) -> tf.Tensor:
 
 
 def _blocks(labels: np.ndarray, offset: int, longest_period: int) -> List[Tuple[int, int, int]]:
-    """Take out the stretch that saves most, then do the same on either side of it."""
+    """Take out the run of repeats that saves most, then do the same on either side of it."""
     periods = range(1, min(longest_period, len(labels) // 2) + 1)
     saved, period, start = max((_longest_repeat(labels, one) for one in periods), default=(0, 0, 0))
     if saved < max(len(labels) // 16, 2):  # which also bounds the depth, for an irregular schedule of the user's

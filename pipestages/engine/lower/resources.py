@@ -1,7 +1,7 @@
 """Everything that a lowered pipeline keeps between segments, made once, outside its loops."""
 
 import itertools
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple, Union
 
 from pipestages.core.options import OutfeedMode, ReductionMethod
 from pipestages.engine.analyse.dataflow import Dataflow
@@ -11,21 +11,21 @@ from pipestages.engine.buffers.collectors import Collector, LastValues, PaddedSu
 from pipestages.engine.buffers.index_checks import IndexCheck
 from pipestages.engine.buffers.state import StageVariable
 from pipestages.engine.devices.placement import Placement
-from pipestages.engine.devices.transfers import Transfers
+from pipestages.engine.devices.transfers import Transfer, Transfers
 from pipestages.engine.kernels.operations import INDEXED
 from pipestages.engine.lower.copier import Copier
 from pipestages.engine.lower.merger import Merger
 from pipestages.engine.partition.segments import PartialGradient, Partition, Segment, SegmentKey
 from pipestages.engine.trace.marks import Enqueue
-from pipestages.graph.storage import Stash, channel
+from pipestages.graph.storage import Fifo, Stash, channel
 from pipestages.tfcompat import tf
 
 
 class Link(NamedTuple):
     """One segment puts to `sender`, and another gets from `queue`. On one TensorFlow device, the two are the same."""
 
-    sender: Any
-    queue: Any
+    sender: Union[Fifo, Transfer]
+    queue: Fifo
 
 
 class Depths(NamedTuple):
@@ -52,16 +52,16 @@ class Resources:
     """
 
     def __init__(
-        self, flow: Dataflow, program: Partition, reduction: Reduction, depths: Depths, compiled: Set[tf.Operation]
+        self, flow: Dataflow, partition: Partition, reduction: Reduction, depths: Depths, compiled: Set[tf.Operation]
     ) -> None:
         self.placement, self.count, self.in_flight = reduction.placement, reduction.count, depths.in_flight
         slack, prefetch = depths.slack, depths.prefetch
-        placement, trace, segments = self.placement, flow.trace, program.segments
+        placement, trace, segments = self.placement, flow.trace, partition.segments
         copies = range(placement.copies)
         self.feeds = [channel(trace.elements, placement.name(0, copy), prefetch) for copy in copies if trace.elements]
         self.transfers = Transfers()
         self.links: Dict[Tuple[SegmentKey, SegmentKey], List[Link]] = {}
-        for (source, target), tensors in program.links.items():
+        for (source, target), tensors in partition.links.items():
             if placement.stage_devices[source.stage] != placement.stage_devices[target.stage]:
                 self.links[source, target] = [self._link(tensors, source, target, copy, slack or -1) for copy in copies]
             elif tensors:
@@ -101,7 +101,7 @@ class Resources:
         queue = channel(tensors, receiver, capacity)
         return Link(self.transfers.sender(tensors, sender, receiver, queue, capacity), queue)
 
-    def _collector(self, enqueue: Enqueue, owner: Optional[SegmentKey]) -> Any:
+    def _collector(self, enqueue: Enqueue, owner: Optional[SegmentKey]) -> Union[Collector, SumCollector]:
         if owner is None:  # the update's own
             return Collector(enqueue.tensors, 1, 0, self.placement)
         if not enqueue.accumulate:

@@ -60,13 +60,13 @@ class Tables:
             meet within each one, or the schedule is written for one replica.
     """
 
-    def __init__(self, schedule: AnySchedule, program: Partition, placement: Placement) -> None:
+    def __init__(self, schedule: AnySchedule, partition: Partition, placement: Placement) -> None:
         self._schedule, self._placement = schedule, placement
         self.slots: Dict[int, List[SegmentKey]] = {}
-        for key in program.segments:
+        for key in partition.segments:
             self.slots.setdefault(placement.stage_devices[key.stage], []).append(key)
-        self.turns = placement.fold if program.joins_replicas or isinstance(schedule, Schedule) else 1
-        self.trains = any(key.kind is not Kind.F for key in program.segments)
+        self.turns = placement.fold if partition.joins_replicas or isinstance(schedule, Schedule) else 1
+        self.trains = any(key.kind is not Kind.F for key in partition.segments)
 
     def rows(self, count: Union[int, tf.Tensor]) -> Dict[int, tf.Tensor]:
         """For each logical device, the table that its loop reads."""

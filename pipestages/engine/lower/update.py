@@ -6,7 +6,7 @@ What all replicas have in common is computed once. What differs is computed in a
     accumulated gradients --(pass 1: per replica, summed)--> common ops --(pass 2, if any)--> ... --> writes
 """
 
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence
 
 from pipestages.engine.analyse.dataflow import Dataflow, Rate
 from pipestages.engine.analyse.replicas import Divergence
@@ -20,6 +20,7 @@ from pipestages.engine.partition.segments import Partition
 from pipestages.engine.trace import marks
 from pipestages.engine.trace.gradients import Gradient
 from pipestages.graph.loops import repeat
+from pipestages.graph.types import Dependency, Integer
 from pipestages.graph.walking import in_order
 from pipestages.tfcompat import tf
 
@@ -28,7 +29,7 @@ class Update:
     """One lowering of the update. Make it under control dependencies on the device loops."""
 
     def __init__(
-        self, flow: Dataflow, program: Partition, resources: Resources, divergence: Divergence, shared: Copier
+        self, flow: Dataflow, partition: Partition, resources: Resources, divergence: Divergence, shared: Copier
     ) -> None:
         self._flow, self._resources, self._divergence = flow, resources, divergence
         self._placement, self._common = resources.placement, shared.child()
@@ -37,7 +38,7 @@ class Update:
         for partial, accumulator in resources.accumulators.items():
             self._accumulators[partial.gradient].append(accumulator)
         self._weight = resources.weight.pooled_total() if resources.weight else None
-        self._latest = [(program.segments[key].latest, one.take()) for key, one in resources.latest.items()]
+        self._latest = [(partition.segments[key].latest, one.take()) for key, one in resources.latest.items()]
         self._group_sums: Dict[tf.Operation, tf.Tensor] = {}
 
     def run(self) -> List[tf.Operation]:
@@ -56,12 +57,12 @@ class Update:
         entries = [[tensor[:, 0] for tensor in tensors] if one_replica else tensors for tensors in entries]
         return applied + commits + [enqueue.store.publish(tensors) for enqueue, tensors in zip(enqueues, entries)]
 
-    def _apply(self) -> List[Any]:
+    def _apply(self) -> List[Dependency]:
         flow, differing, reads = self._flow, self._divergence.ops, SharedReads(self._flow, self._common)
         if self._placement.replicas == 1:
             self._bind_latest(self._common, 0)
-        ends: List[Any] = []
-        passes: List[Any] = []
+        ends: List[Dependency] = []
+        passes: List[Dependency] = []
         for ops in self._rounds():
             joins = [op for op in ops if self._ends_pass(op)]
             passes += self._pass(joins, []) if joins else []
@@ -88,12 +89,12 @@ class Update:
             depths[op] = max((depths.get(need, 0) for need in self._flow.needs(op)), default=0) + self._ends_pass(op)
         return [[op for op in depths if depths[op] == depth] for depth in sorted(set(depths.values()))]
 
-    def _pass(self, ops: Sequence[tf.Operation], enqueues: Sequence[marks.Enqueue]) -> List[Any]:
+    def _pass(self, ops: Sequence[tf.Operation], enqueues: Sequence[marks.Enqueue]) -> List[Dependency]:
         """Run `ops` and `enqueues` for every replica, and keep the group sums of the cross-replica ops among them."""
         joins = [op for op in ops if self._divergence.joins(op)]
 
         def local_rank(turn: tf.Tensor, *sums: tf.Tensor) -> List[tf.Tensor]:
-            done: List[Any] = []
+            done: List[Dependency] = []
             for copy in range(self._placement.copies):
                 at = MicroBatch.of(self._placement, copy, turn)
                 copier = self._replica(at, ops, enqueues)
@@ -116,7 +117,7 @@ class Update:
             value = value[None]
             return sums + (value if groups == 1 else tf.unsorted_segment_sum(value, [at.replica // size], groups))
 
-    def _group_result(self, op: tf.Operation, replica: Any) -> tf.Tensor:
+    def _group_result(self, op: tf.Operation, replica: Integer) -> tf.Tensor:
         with tf.device(self._group_sums[op].device):
             return group_result(op, self._group_sums[op], replica)
 
@@ -139,7 +140,7 @@ class Update:
                 copier.copy_beside_inputs(op)
         return copier
 
-    def _bind_latest(self, copier: Copier, replica: Any) -> None:
+    def _bind_latest(self, copier: Copier, replica: Integer) -> None:
         for tensors, values_of in self._latest:
             copier.bind(tensors, values_of(replica))
 

@@ -1,6 +1,6 @@
-"""What a step computes before its first micro-batch, and how that reaches each device once."""
+"""A step's reads and casts of weights, which come before its first micro-batch and reach each device once."""
 
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import ContextManager, Dict, List, Sequence, Tuple
 
 from pipestages.engine.analyse.dataflow import Dataflow, Rate
 from pipestages.engine.devices.placement import Placement
@@ -8,6 +8,7 @@ from pipestages.engine.lower.copier import Copier
 from pipestages.engine.partition.segments import Segment
 from pipestages.engine.trace.recorder import Phase
 from pipestages.graph.storage import RawVariable
+from pipestages.graph.types import Dependency
 from pipestages.tfcompat import tf
 
 
@@ -18,7 +19,7 @@ class SharedReads:
         self._flow, self._copier = flow, copier
         self._firsts: Dict[Tuple[tf.Tensor, frozenset], tf.Operation] = {}
 
-    def copy(self, op: tf.Operation, after: Sequence[Any] = ()) -> None:
+    def copy(self, op: tf.Operation, after: Sequence[Dependency] = ()) -> None:
         copier = self._copier
         if op.type != "ReadVariableOp":
             return copier.copy_beside_inputs(op, after)
@@ -85,7 +86,7 @@ class Weights:
             self.mirrored.append(mirror.assign(value))
         return self._mirrors[handle, device]
 
-    def _named(self, op: tf.Operation) -> Any:
+    def _named(self, op: tf.Operation) -> ContextManager[str]:
         """Errors quote an op's name, which should say its stage."""
         origins = self._flow.trace.origins
         stage = origins[op].stage if op in origins else -1

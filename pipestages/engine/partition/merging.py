@@ -16,20 +16,20 @@ from pipestages.tfcompat import tf
 _PRODUCTS = {"MatMul": ((0, 1), 1), "Conv2DBackpropFilter": ((0, 2), 4)}
 
 
-def set_products_aside(flow: Dataflow, program: Partition, separate_sums: bool) -> None:
+def set_products_aside(flow: Dataflow, partition: Partition, separate_sums: bool) -> None:
     """Move the products that gain from merging out of their segments' ops, and into `merged`."""
     if flow.trace.loss_weight is not None or separate_sums:
         cause = "replicas that share a device keep separate sums" if separate_sums else "there is a loss_weight"
         return report_once(f"merge_weight_gradients has no effect here: {cause}.")
     needed = {need for op in flow.ops for need in flow.needs(op)}
-    results = [tensor.op for segment in program.segments.values() for tensor in segment.results()]
-    for segment in program.segments.values():
+    results = [tensor.op for segment in partition.segments.values() for tensor in segment.results()]
+    for segment in partition.segments.values():
         for partial in segment.partials:
             for op in (term.values.op for term in partial.terms if term.rows is None):
                 if _gains(op) and op not in needed and results.count(op) == 1 and op in segment.ops:
                     segment.merged[op] = partial
         segment.ops = [op for op in segment.ops if op not in segment.merged]
-    if not any(segment.merged for segment in program.segments.values()):
+    if not any(segment.merged for segment in partition.segments.values()):
         report_once(
             "merge_weight_gradients has no effect here: no weight is large beside its micro-batch, with a gradient "
             "that is a float32 or float64 product of fixed shape."

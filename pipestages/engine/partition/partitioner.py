@@ -14,7 +14,7 @@ from pipestages.tfcompat import tf
 Links = Dict[Tuple[SegmentKey, SegmentKey], List[tf.Tensor]]
 
 
-def partition(flow: Dataflow, kinds: Tuple[Kind, ...], recomputer: Recomputer) -> Partition:
+def make_partition(flow: Dataflow, kinds: Tuple[Kind, ...], recomputer: Recomputer) -> Partition:
     """`kinds` are the actions that the schedule has: F alone, F and BW, or F, B and W."""
     stages = GradientStages(flow)
     ends = {
@@ -30,10 +30,10 @@ def partition(flow: Dataflow, kinds: Tuple[Kind, ...], recomputer: Recomputer) -
     for segment in segments.values():
         recomputer.extend(segment, owners, stages)
         _link(flow, segment, recomputer.owners_for(segment.key, owners), links)
-    program = Partition(segments, links)
+    partition = Partition(segments, links)
     for kind in kinds[:2]:
-        _chain_stages(program, kind, len(flow.trace.titles))
-    return program
+        _chain_stages(partition, kind, len(flow.trace.titles))
+    return partition
 
 
 def _add_results(flow: Dataflow, stages: GradientStages, ends: Dict[SegmentKey, Segment], last_kind: Kind) -> None:
@@ -100,10 +100,10 @@ def _link(flow: Dataflow, segment: Segment, owners: Dict[tf.Operation, SegmentKe
         links.setdefault((source, segment.key), []).append(tensor)
 
 
-def _chain_stages(program: Partition, kind: Kind, stages: int) -> None:
+def _chain_stages(partition: Partition, kind: Kind, stages: int) -> None:
     """Make neighbours wait for each other even where no tensor passes, or one would run ahead without bound."""
     for stage in range(stages - 1):
         sender, receiver = (stage, stage + 1) if kind is Kind.F else (stage + 1, stage)
-        senders, receivers = program.parts(sender, kind), program.parts(receiver, kind)
-        if not any(source in senders and target in receivers for source, target in program.links):
-            program.links[senders[-1], receivers[0]] = []
+        senders, receivers = partition.parts(sender, kind), partition.parts(receiver, kind)
+        if not any(source in senders and target in receivers for source, target in partition.links):
+            partition.links[senders[-1], receivers[0]] = []

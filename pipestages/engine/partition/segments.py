@@ -1,4 +1,4 @@
-"""The partitioned program: segments, and the tensors that pass between them."""
+"""`Partition`: a pipeline's segments, and the tensors that pass between them."""
 
 from dataclasses import dataclass, field
 from typing import Dict, List, NamedTuple, Tuple

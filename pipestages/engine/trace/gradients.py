@@ -1,7 +1,7 @@
 """Traces `compute_gradients`, and takes each variable's gradient apart into terms that can be accumulated alone."""
 
 from dataclasses import dataclass
-from typing import Any, List, NamedTuple, Optional, Tuple
+from typing import Any, List, NamedTuple, Optional, Tuple, Union
 
 from pipestages import tfcompat
 from pipestages.core.options import OptimizerFunctionOutput
@@ -63,7 +63,7 @@ def _refuse_outer_control_flow(loss: tf.Tensor) -> None:
         )
 
 
-def _terms(gradient: Any) -> List[Term]:
+def _terms(gradient: Union[tf.Tensor, tf.IndexedSlices]) -> List[Term]:
     """Undo the sums that `tf.gradients` made for a variable with several uses.
 
     Each stage then accumulates its own part of a tied weight, and an embedding's rows never become a dense table.

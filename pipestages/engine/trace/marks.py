@@ -41,6 +41,8 @@ class Enqueue:
 
 @dataclass
 class TraceContext:
+    """The state of one trace, which the calls that user code makes into pipestages read and add to."""
+
     graph: tf.Graph
     replicas: int
     enqueues: List[Enqueue] = field(default_factory=list)

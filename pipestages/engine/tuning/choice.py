@@ -1,4 +1,4 @@
-"""Whether to time the kernels at all: the user's choice comes first, then the cache, then whether the run repays it."""
+"""The choice of kernels: the user's, else the cache's, else by timing if the run repays that, else by rule."""
 
 import logging
 

@@ -10,6 +10,7 @@ from pipestages.base import machine
 from pipestages.core.kernels import Kernels
 from pipestages.engine.kernels import products
 from pipestages.engine.tuning.rule import at_once, most_in_flight
+from pipestages.engine.tuning.trial import Trial
 from pipestages.engine.tuning.workload import Workload
 
 _MARGIN = 1.02  # what a change has to gain
@@ -49,8 +50,8 @@ def cost(workload: Workload, start: Kernels) -> float:
     return len(changes(workload, start)) * each
 
 
-def fastest(workload: Workload, start: Kernels, make_trial: Callable[[Kernels], Any]) -> Kernels:
-    """`make_trial` gives an object with `kernels`, `seconds()` and `close()`. At most two are open at a time."""
+def fastest(workload: Workload, start: Kernels, make_trial: Callable[[Kernels], Trial]) -> Kernels:
+    """The winning kernels. At most two trials are open at a time."""
     best = make_trial(start)
     try:
         best.seconds()
@@ -66,7 +67,7 @@ def fastest(workload: Workload, start: Kernels, make_trial: Callable[[Kernels], 
         best.close()
 
 
-def _gain(best: Any, other: Any) -> float:
+def _gain(best: Trial, other: Trial) -> float:
     other.seconds()  # which compiles
     repeats = max(int(_LEAST_SECONDS / best.seconds()), 1)
     ratios: List[float] = []

@@ -5,16 +5,18 @@ an op with any effect beyond variables is left out, and made-up values stand for
 """
 
 import time
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Sequence
 
 from pipestages import tfcompat
 from pipestages.core.kernels import Kernels
 from pipestages.engine.analyse.dataflow import Dataflow, Rate
+from pipestages.engine.buffers.feeds import Reader
 from pipestages.engine.lower.copier import Copier
 from pipestages.engine.lower.lowering import Analysis, Counts, Lowering
 from pipestages.engine.tuning.sessions import SessionNeeds, configure_session
 from pipestages.graph.effects import called_functions
 from pipestages.graph.storage import RawVariable
+from pipestages.graph.types import Dependency
 from pipestages.tfcompat import tf
 
 
@@ -41,7 +43,7 @@ class Trial:
         self._session.close()
 
 
-class _Imitations:
+class _Imitations(Reader):
     """Made-up values for the tensors that come from outside the step. It also serves as the infeed's reader."""
 
     device = ""
@@ -97,7 +99,7 @@ class _TrialCopier(Copier):
             return self.imitations.of(tensor)
         return super().value(tensor)
 
-    def copy(self, op: tf.Operation, after: Any = ()) -> None:
+    def copy(self, op: tf.Operation, after: Sequence[Dependency] = ()) -> None:
         effects = self._flow.effects(op)
         calls = any(called_functions(op.node_def)) or tfcompat.function_definition(op.graph, op.type) is not None
         is_harmless = not (

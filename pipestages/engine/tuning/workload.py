@@ -1,4 +1,4 @@
-"""What the choice of kernels needs to know of a pipeline."""
+"""`Workload`: the sizes, costs and traits of a pipeline on which the choice of kernels rests."""
 
 from pipestages import tfcompat
 from pipestages.base import machine

@@ -55,7 +55,7 @@ def measure(
     layer_of = {op: origin.stage for op, origin in built.flow.trace.origins.items() if origin.phase is Phase.FORWARD}
     elements = {tensor.name: shape for tensor, shape in zip(built.flow.trace.elements, timelines[0].element_shapes)}
     footprint = Footprint(layer_of, set(built.flow.at(Rate.MICRO_BATCH)), {**timelines[0].shapes, **elements})
-    links = built.program.links.items()
+    links = built.partition.links.items()
     stashed = [t for (source, target), tensors in links if source.kind is Kind.F != target.kind for t in tensors]
     copies = _elements(tf.global_variables()) / max(_elements(tf.trainable_variables()), 1)
     return Profile(

@@ -128,7 +128,7 @@ def test_a_compiled_backward_pass_redoes_what_is_cheaper_than_its_stash():
             ps.pipeline(
                 [first, tf.reduce_sum], 2, infeed_queue=counting(), optimizer_function=sgd(), outfeed_mask=[1], jit=jit
             )
-            tensors = [tensor for link in built_pipelines(graph)[0].program.links.values() for tensor in link]
+            tensors = [tensor for link in built_pipelines(graph)[0].partition.links.values() for tensor in link]
             return sum(tensor.shape == [3, 64] for tensor in tensors)
 
     assert (stashed(False), stashed(True)) == (4, 1)
