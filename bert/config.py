@@ -89,8 +89,13 @@ class BertConfig:
         Args:
             settings: checked values by their keys' main names. Keys that are no field are left out.
         """
-        return cls(**{field.name: settings[field.name] for field in dataclasses.fields(cls) if field.name in settings})
+        return from_config(cls, settings)
 
     def _check_multiple(self, whole: str, part: str) -> None:
         if getattr(self, whole) % getattr(self, part):
             raise UserError(f"{whole} ({getattr(self, whole)}) must be a multiple of {part} ({getattr(self, part)}).")
+
+
+def from_config(record: Any, settings: Mapping[str, Any]) -> Any:
+    """An instance of a dataclass whose fields are named after config keys."""
+    return record(**{name: settings[name] for name in record.__dataclass_fields__ if name in settings})

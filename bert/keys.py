@@ -55,7 +55,7 @@ _MODEL = (
         doc="Whose defaults apply: `standard` if the config has a `model` key, and otherwise `graphcore`.",
     ),
     Key("precision", _precision, "32", doc="`16` computes in float16 on a GPU or an IPU, and in float32 on a CPU."),
-    Key("seq_length", integer(4), 128, doc="Tokens in an example."),
+    Key("seq_length", integer(5), 128, doc="Tokens in an example."),
     Key("max_predictions_per_seq", integer(1), 20, doc="The most masked tokens in a pre-training example."),
     Key("static_mask", boolean, False, doc="Pre-training examples have Graphcore's layout, masked tokens first."),
     Key("trim_padding", boolean, False, doc="Cut each micro-batch to its longest example; not on IPUs."),

@@ -4,12 +4,12 @@ A key that the user leaves out comes from the description of `init_checkpoint`, 
 its default.
 """
 
-from typing import Any, Dict, Optional
+from typing import Any, Optional
 
 from bert import layout
-from bert.config import BertConfig
+from bert.config import BertConfig, from_config
 from bert.cuts import stages_and_devices
-from bert.data import glue_task
+from bert.data import Shape, glue_task
 from bert.keys import GLUE, PRETRAINING, SQUAD, UNUSED
 from bert.weights.description import checkpoint_settings
 from pipestages.base.notices import report_once
@@ -115,12 +115,9 @@ def _accumulation_count(config: Config) -> int:
 
 def _check_sizes(config: Config) -> None:
     BertConfig.from_settings(config)
-    limits: Dict[str, str] = {"seq_length": "max_position_embeddings"}
+    shape = from_config(Shape, config)
     if config["task"] == PRETRAINING:
-        limits["max_predictions_per_seq"] = "seq_length"
-    for name, limit in limits.items():
-        if config[name] > config[limit]:
-            raise UserError(f"{name} ({config[name]}) cannot be more than {limit} ({config[limit]}).")
+        shape.check_pretraining()
     if config["static_mask"] and config["groupbert"]:
         raise UserError(
             "static_mask reorders the tokens, and GroupBERT's convolutions need them in order. Turn it off."

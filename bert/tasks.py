@@ -1,13 +1,13 @@
 """Each task's side of a run: which files it reads, how it is scored, and what it writes."""
 
 import abc
-import dataclasses
 from pathlib import Path
 from typing import Any, Dict, Optional, Sequence, Type
 
 import numpy as np
 
 from bert import data
+from bert.config import from_config
 from bert.data.paths import find_files
 from bert.keys import GLUE, PRETRAINING, SQUAD
 from bert.settings import label_count
@@ -25,7 +25,7 @@ class Task(abc.ABC):
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._shape = _from_settings(data.Shape, config)
+        self._shape = from_config(data.Shape, config)
         self._sources: Dict[Mode, Optional[data.Source]] = {}
 
     def source(self, mode: Mode) -> Optional[data.Source]:
@@ -116,7 +116,7 @@ class Squad(Task):
         return folder / "predictions.json"
 
     def _write_answers(self, outputs: Arrays, folder: Path) -> Any:
-        decoding = _from_settings(data.Decoding, self._config)
+        decoding = from_config(data.Decoding, self._config)
         answers = data.decode_answers(self._windows, outputs["start_logits"], outputs["end_logits"], decoding)
         data.write_answers(answers, folder, self._config["version_2_with_negative"])
         return answers
@@ -163,8 +163,3 @@ class Glue(Task):
 
 
 TASKS: Dict[str, Type[Task]] = {PRETRAINING: Pretraining, SQUAD: Squad, GLUE: Glue}
-
-
-def _from_settings(record: Any, config: Config) -> Any:
-    """A dataclass whose fields are named after config keys."""
-    return record(**{field.name: config[field.name] for field in dataclasses.fields(record)})

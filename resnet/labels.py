@@ -33,7 +33,7 @@ def report(logits: np.ndarray, names: Sequence[str], files: Optional[Sequence[st
 
 
 def _likeliest(logits: np.ndarray, names: Sequence[str]) -> List[Dict[str, Any]]:
-    shares = np.exp(logits.astype(np.float64) - logits.max())
-    shares /= shares.sum()
+    softmax = np.exp(logits.astype(np.float64) - logits.max())
+    softmax /= softmax.sum()
     places = np.argsort(-logits, kind="stable")[:_CLASSES_KEPT]
-    return [{"class": int(place), "label": names[place], "probability": shares[place]} for place in places]
+    return [{"class": int(place), "label": names[place], "probability": softmax[place]} for place in places]

@@ -1,6 +1,5 @@
 """ResNet as the command line runs it."""
 
-import functools
 from pathlib import Path
 from typing import Any, Callable, Dict, Optional, Sequence
 
@@ -42,15 +41,13 @@ class ResNetModel(Model):
         assignment = self.automatic_assignment(layers) or compose.Assignment.split_before(layers, splits, devices)
         if mode is Mode.TRAIN:
             arguments = training_arguments(layers, assignment, config, learning_rate)
-            return program_of(
-                {**arguments, "outfeed_mask": [name not in _LOGGED for name in OUTPUTS]}, _LOGGED, assignment
-            )
-        program = functools.partial(Program, device_mapping=assignment.devices, layers=assignment.stages)
-        if mode is Mode.PREDICT:
-            return program(compose.Network(layers, {"logits": "image"}).stages(assignment))
+            arguments["outfeed_mask"] = [name not in _LOGGED for name in OUTPUTS]
+            return program_of(arguments, _LOGGED, assignment)
         scores = ["loss", "accuracy"] + (["top5_accuracy"] if config["num_classes"] > 10 else [])
         network = compose.Network(layers, scores, lambda image, label: example_scores(image, label), fields=FIELDS)
-        return program(network.stages(assignment), scores)
+        if mode is Mode.PREDICT:
+            network = compose.Network(layers, {"logits": "image"})
+        return program_of(compose.pipeline_arguments(network, assignment), list(network.outputs), assignment)
 
     def train_data(self, start: int) -> Any:
         source = self._source(Mode.TRAIN)

@@ -12,15 +12,22 @@ from pipestages.errors import UserError
 PathLike = Union[str, Path]
 
 
-def read_text(path: PathLike, max_bytes: int = 1 << 30) -> str:
-    """Read UTF-8, or UTF-16 with a byte-order mark, with every kind of line end turned into a newline."""
+@contextlib.contextmanager
+def open_bytes(path: PathLike) -> Iterator[IO[bytes]]:
+    """Open a file to read. A failure to open or read it is a `UserError`."""
     try:
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > max_bytes:
-                raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
-            data = file.read(max_bytes)
+            yield file
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_text(path: PathLike, max_bytes: int = 1 << 30) -> str:
+    """Read UTF-8, or UTF-16 with a byte-order mark, with every kind of line end turned into a newline."""
+    with open_bytes(path) as file:
+        if os.fstat(file.fileno()).st_size > max_bytes:
+            raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
+        data = file.read(max_bytes)
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")

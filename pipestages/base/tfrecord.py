@@ -8,7 +8,7 @@ import os
 import struct
 from typing import IO, Iterator
 
-from pipestages.base.files import PathLike
+from pipestages.base.files import PathLike, open_bytes
 from pipestages.errors import UserError
 
 _HEADER = struct.Struct("<QI")
@@ -19,14 +19,14 @@ _TAIL_SIZE = 1 << 14
 
 
 def read_records(path: PathLike) -> Iterator[bytes]:
-    with _open(path) as file:
+    with open_bytes(path) as file:
         for length in _frames(file, path):
             yield file.read(length)
 
 
 def record_offsets(path: PathLike) -> Iterator[int]:
     """Where each record begins."""
-    with _open(path) as file:
+    with open_bytes(path) as file:
         for _ in _frames(file, path):
             yield file.tell() - _HEADER.size
 
@@ -37,7 +37,7 @@ def count_records(path: PathLike) -> int:
 
 def check_end(path: PathLike) -> None:
     """Refuse a file that does not end with a whole record. For a sound file this reads only the last few kilobytes."""
-    with _open(path) as file:
+    with open_bytes(path) as file:
         file.seek(max(0, os.path.getsize(path) - _TAIL_SIZE))
         tail = file.read()
     for length in range(1, len(tail) - FRAME_SIZE + 1):
@@ -45,13 +45,6 @@ def check_end(path: PathLike) -> None:
             return
     if not count_records(path):
         raise UserError(f"{path} is empty. Copy or write it again, or leave it out.")
-
-
-def _open(path: PathLike) -> IO[bytes]:
-    try:
-        return open(path, "rb")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _frames(file: IO[bytes], path: PathLike) -> Iterator[int]:

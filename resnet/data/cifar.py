@@ -5,6 +5,7 @@ from typing import Sequence
 
 import numpy as np
 
+from pipestages.base.files import open_bytes
 from pipestages.errors import UserError
 from resnet.data.source import Arrays, Source, find_files
 
@@ -31,10 +32,8 @@ def _read(paths: Sequence[Path], label_bytes: int, classes: int) -> Source:
 
 
 def _records(path: Path, size: int) -> np.ndarray:
-    try:
-        data = np.frombuffer(path.read_bytes(), np.uint8)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    with open_bytes(path) as file:
+        data = np.frombuffer(file.read(), np.uint8)
     if not data.size or data.size % size:
         raise UserError(
             f"{path} has {data.size:,} bytes, which is not a whole number of {size}-byte records. "

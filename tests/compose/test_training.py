@@ -89,6 +89,11 @@ def test_replicas_are_averaged_and_the_norm_spans_the_stages():
     assert train(training, replicas=2)[0] == pytest.approx(plain([X[:6], X[6:]], np.mean, 2.0), rel=1e-5)
 
 
+def test_the_caller_may_add_a_device_mapping_that_the_assignment_leaves_open():
+    found, _ = train(compose.Training(SGD, gradient_scale=1 / COUNT), device_mapping=[0, 0])
+    assert found == pytest.approx(plain([X[:3], X[3:6]], np.mean), rel=1e-5)
+
+
 def test_a_loss_weight_is_passed_on():
     found, _ = train(compose.Training(SGD, loss_weight="weight"), reduction_method="mean")
     expected = plain([X[:3], X[3:6]], lambda squares: np.average(squares, weights=np.sqrt(squares)))

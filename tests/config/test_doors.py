@@ -42,7 +42,6 @@ TEXTS = ["false", "true", "2", "4", "16", "24", "0.5", "-500", "3", "10"]
 SAMPLES = {
     "kernels": ["XLA=none in_flight=2"],
     "precision_policy": ["bf16"],
-    "seq_length": ["16"],
     "init_checkpoint": ["."],
     "task_name": ["STS-B"],
     "class_names": ["cat,dog"],
