@@ -9,7 +9,8 @@ from estimators.run_config import IPURunConfig, RunConfig
 from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.stock import ModeKeys
 from estimators.variables import VariableSource
-from pipestages.core.backends import GRAPHCORE, choose_backend, load_backend
+from pipestages import graphcore
+from pipestages.core.backends import GRAPHCORE, choose_backend
 from pipestages.core.spec import checked_stages
 from pipestages.driver import Driver
 from pipestages.graphcore.config import summarise
@@ -101,7 +102,7 @@ def _configure(ipu_options: Any, backend: Optional[str]) -> None:
     if ipu_options is None:
         return
     if choose_backend(backend) == GRAPHCORE:
-        load_backend(backend).configure(ipu_options)
+        graphcore.configure(ipu_options)
     elif hasattr(ipu_options, "configure_ipu_system"):
         ipu_options.configure_ipu_system()
 

@@ -271,6 +271,14 @@ def gradient_function(op: tf.Operation) -> Callable[..., Any]:
     return importlib.import_module("tensorflow.python.framework.ops").get_gradient_function(op)
 
 
+def registered_gradient(op_type: str) -> Callable[..., Any]:
+    return importlib.import_module("tensorflow.python.framework.ops")._gradient_registry.lookup(op_type)
+
+
+def set_attribute(op: tf.Operation, name: str, value: tf.AttrValue) -> None:
+    op._set_attr(name, value)
+
+
 def keras_call_context() -> Any:
     """Where the Keras of TensorFlow 1.15 keeps the `training` flag of the call in progress."""
     return importlib.import_module("tensorflow.python.keras.engine.base_layer_utils").call_context()

@@ -176,10 +176,16 @@ def frozen_weights():
         scale = tf.cast(tf.argmax(weight("through_integers", [4])), tf.float32) + tf.floor(weight("floored", [4]))
         return dense("cut_off_later", x), tf.stop_gradient(dense("cut_off", x)) + scale, dense("metric", x), y
 
-    def middle(later, frozen, metric, y):
+    def middle(later, x, metric, y):
         inner = weight("in_a_branch", [4])
-        h = tf.cond(frozen[0, 0] > 0, lambda: frozen * tf.stop_gradient(inner), lambda: frozen)
-        return dense("middle", h + tf.stop_gradient(later)), metric, y
+        h = tf.cond(x[0, 0] > 0, lambda: x * tf.stop_gradient(inner), lambda: x)
+        frozen, idle, trained = (weight(name, [4]) for name in ("frozen_in_a_loop", "idle_in_a_loop", "in_a_loop"))
+
+        def body(turn, h, carried, beside):
+            return turn + 1, h * tf.stop_gradient(frozen) + carried, carried * trained, beside + idle
+
+        h = tf.while_loop(lambda turn, *_: turn < 2, body, [0, h, h, h])[1]
+        return dense("middle", 0.1 * h + tf.stop_gradient(later)), metric, y
 
     return [first, middle, lambda h, metric, y: squared_error(dense("last", h), y)]
 

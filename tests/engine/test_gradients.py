@@ -6,9 +6,23 @@ import pytest
 import pipestages as ps
 from pipestages import optim
 from pipestages.core.wrapper import OptimizerWrapper
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import control_flow_version, tf
 from tests.engine import models
-from tests.engine.harness import counting, examples, run_once, same, scalar, sgd, started, weight
+from tests.engine.harness import (
+    Case,
+    assert_same,
+    counting,
+    examples,
+    run_once,
+    run_pipelined,
+    run_plain,
+    same,
+    scalar,
+    sgd,
+    started,
+    weight,
+)
+from tests.engine.models import frozen_weights
 
 
 class Hooked(OptimizerWrapper):
@@ -97,6 +111,14 @@ def test_decay_leaves_a_weight_alone_that_cannot_reach_the_loss():
     assert [variables[name] for name in ("never_read", "frozen", "unused")] == [1, 1, 1]
     assert variables["trained"] < 1
     assert {name.split("/")[0] for name in variables if "/" in name} <= {"trained", "AdamW"}
+
+
+def test_a_weight_that_is_frozen_inside_version_1_control_flow_gets_none():
+    case = Case(frozen_weights, optimizer="adam")
+    with control_flow_version(1):
+        result, expected = run_pipelined(case), run_plain(case)
+    assert "in_a_loop/Adam" in expected[0] and "frozen_in_a_loop/Adam" not in expected[0]
+    assert_same(result, expected)
 
 
 def test_a_loss_that_no_weight_reaches_is_refused_as_in_a_plain_graph():

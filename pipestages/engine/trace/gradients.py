@@ -7,6 +7,7 @@ from pipestages import tfcompat
 from pipestages.core.options import OptimizerFunctionOutput
 from pipestages.core.spec import chosen_dtype
 from pipestages.engine.trace import marks
+from pipestages.engine.trace.control_flow import keep_none_gradients
 from pipestages.engine.trace.recorder import Origin, Phase, Recorder
 from pipestages.graph.walking import differentiable_ancestors
 from pipestages.tfcompat import tf
@@ -33,6 +34,7 @@ def trace_gradients(
 ) -> Tuple[List[Gradient], List[Tuple[Optional[tf.Tensor], tf.Variable]]]:
     """Return the gradients, and the pairs for `apply_gradients`, with None wherever `compute_gradients` gave it."""
     _refuse_outer_control_flow(optimization.loss)
+    keep_none_gradients(optimization.loss)
     with recorder.scope(Origin(Phase.FORWARD, last_stage)):
         loss = marks.mark(optimization.loss, marks.Meaning.ARRIVAL, last_stage)
     with recorder.scope(Origin(Phase.BACKWARD), "the optimizer's compute_gradients"):
