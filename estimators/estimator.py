@@ -14,7 +14,6 @@ from estimators.loop import Loop, log
 from estimators.run_config import RunConfig
 from estimators.spec import IPUPipelineEstimatorSpec, checked_hooks
 from estimators.stock import BaseEstimator, ModeKeys
-from estimators.variables import VariableSource
 from pipestages.base.values import whole_number
 from pipestages.tfcompat import nest, tf
 
@@ -128,7 +127,7 @@ class IPUPipelineEstimator(BaseEstimator):
             tf.add_to_collection(tf.GraphKeys.LOSSES, loss)  # where hooks look for it
             every = [counter, Reporter(loss, counter, self.config), *checked_hooks(hooks), *spec.training_hooks]
             every += [Checkpointer(counter, self.config, saving_listeners or ())] if saves else []
-            self._open(loop, checkpoint, every)
+            loop.open(checkpoint, self._warm_start, every)
             modes.train(loop, loss, counter)
         return self
 
@@ -157,7 +156,7 @@ class IPUPipelineEstimator(BaseEstimator):
             values, update = modes.metric_ops(spec.eval_metrics_fn, loop.outputs)
             counter, final = StepCounter(loop.steps, steps), tf.train.FinalOpsHook(values)
             every = [counter, *checked_hooks(hooks), *spec.evaluation_hooks, final]
-            self._open(loop, self._trained(checkpoint_path), every)
+            loop.open(self._trained(checkpoint_path), self._warm_start, every)
             modes.evaluate(loop, update, counter, steps)
             metrics = final.final_ops_values
             numbers = {key: float(value) for key, value in metrics.items() if isinstance(value, np.number)}
@@ -191,7 +190,7 @@ class IPUPipelineEstimator(BaseEstimator):
         with self._graph():
             spec, loop = self._loop(input_fn, ModeKeys.PREDICT)
             outputs = modes.predictions(loop.outputs, predict_keys)
-            self._open(loop, self._trained(checkpoint_path), [*checked_hooks(hooks), *spec.prediction_hooks])
+            loop.open(self._trained(checkpoint_path), self._warm_start, [*checked_hooks(hooks), *spec.prediction_hooks])
         yield from modes.predict(loop, outputs, yield_single_examples, num_predictions)
 
     def export_saved_model(
@@ -289,6 +288,3 @@ class IPUPipelineEstimator(BaseEstimator):
         if not checkpoint and self._warm_start is None:
             log.warning("There is no checkpoint in %s, so the weights are untrained.", self.model_dir)
         return checkpoint
-
-    def _open(self, loop: Loop, checkpoint: Optional[str], hooks: Sequence[tf.train.SessionRunHook]) -> None:
-        loop.open(VariableSource(self.config, checkpoint, self._warm_start), hooks)

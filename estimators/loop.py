@@ -8,7 +8,7 @@ import pipestages as ps
 from estimators.run_config import IPURunConfig, RunConfig
 from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.stock import ModeKeys
-from estimators.variables import VariableSource
+from estimators.variables import variable_setter
 from pipestages import graphcore
 from pipestages.core.backends import GRAPHCORE, choose_backend
 from pipestages.core.spec import checked_stages
@@ -53,9 +53,9 @@ class Loop:
         self._driver = Driver(functools.partial(self._pipeline, spec, **keywords), infeed, settings.ordinal)
         self.outputs = self._driver.outputs
 
-    def open(self, variables: VariableSource, hooks: Sequence[tf.train.SessionRunHook]) -> None:
-        """Opens the session, with the variables set and the dataset at its start."""
-        self.monitored = tf.train.MonitoredSession(_Creator(lambda: self._new_session(variables)), hooks)
+    def open(self, checkpoint: Optional[str], warm_start: Any, hooks: Sequence[tf.train.SessionRunHook]) -> None:
+        """Opens the session, with the variables set as `variable_setter` says, and the dataset at its start."""
+        self.monitored = tf.train.MonitoredSession(_Creator(lambda: self._new_session(checkpoint, warm_start)), hooks)
 
     def call(self, fetches: Any) -> Any:
         """One run with its hooks, for `fetches`, which are computed from `outputs`."""
@@ -74,12 +74,12 @@ class Loop:
         stages, count = spec.computational_stages, spec.gradient_accumulation_count
         return ps.pipeline(stages, count, device_mapping=spec.device_mapping, **keywords)
 
-    def _new_session(self, variables: VariableSource) -> ps.Session:
-        set_variables, local_state = variables.setter(), [tf.local_variables_initializer(), tf.tables_initializer()]
+    def _new_session(self, checkpoint: Optional[str], warm_start: Any) -> ps.Session:
+        set_variables = variable_setter(self._config, checkpoint, warm_start)
 
         def restore(session: tf.Session) -> int:
             set_variables(session)
-            session.run(local_state)
+            session.run([tf.local_variables_initializer(), tf.tables_initializer()])
             return int(session.run(tf.train.get_global_step())) // self.steps_per_update
 
         self.session = self._driver.open(restore, self._config.master, self._config.session_config)

@@ -1,7 +1,6 @@
 """Where a new session's variables come from."""
 
 import os
-from dataclasses import dataclass
 from typing import Any, Callable, Dict, Mapping, Optional
 
 from estimators.run_config import RunConfig
@@ -22,37 +21,22 @@ def checkpoint_keys() -> Optional[Dict[str, tf.Variable]]:
     return {keys.get(variable.op.name, variable.op.name): variable for variable in variables}
 
 
-@dataclass(frozen=True)
-class VariableSource:
-    """A checkpoint if there is one; else the initializers, with a warm start if there is one."""
+def variable_setter(config: RunConfig, checkpoint: Optional[str], warm_start: Any) -> Callable[[tf.Session], Any]:
+    """A function that restores `checkpoint`, or without one runs the initializers, after a warm start if there is one.
 
-    config: RunConfig
-    checkpoint: Optional[str]
-    warm_start: Any
-
-    def setter(self) -> Callable[[tf.Session], None]:
-        """A function that sets the variables. Build it once the hooks have added their variables.
-
-        The saver is left where hooks look for it.
-        """
-        if not tf.get_collection(tf.GraphKeys.SAVERS):
-            tf.add_to_collection(tf.GraphKeys.SAVERS, self._saver())
-        saver, checkpoint = tf.get_collection(tf.GraphKeys.SAVERS)[0], self.checkpoint
-        if checkpoint:
-            return lambda session: saver.restore(session, os.fspath(checkpoint))
-        if isinstance(self.warm_start, Mapping):
-            tf.train.warm_start(**self.warm_start)
-        elif isinstance(self.warm_start, tuple):
-            tf.train.warm_start(*self.warm_start)
-        elif self.warm_start is not None:
-            tf.train.warm_start(os.fsdecode(self.warm_start))
-        initializer = tf.global_variables_initializer()
-        return lambda session: session.run(initializer)
-
-    def _saver(self) -> tf.train.Saver:
-        return host_saver(
-            checkpoint_keys(),
-            max_to_keep=self.config.keep_checkpoint_max,
-            keep_checkpoint_every_n_hours=self.config.keep_checkpoint_every_n_hours,
-            save_relative_paths=True,
-        )
+    Build it once the hooks have added their variables. The saver is left where hooks look for it.
+    """
+    savers = tf.get_collection_ref(tf.GraphKeys.SAVERS)
+    if not savers:
+        kept, hours = config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours
+        savers.append(host_saver(checkpoint_keys(), max_to_keep=kept, keep_checkpoint_every_n_hours=hours))
+    if checkpoint:
+        return lambda session: savers[0].restore(session, checkpoint)
+    if isinstance(warm_start, Mapping):
+        tf.train.warm_start(**warm_start)
+    elif isinstance(warm_start, tuple):
+        tf.train.warm_start(*warm_start)
+    elif warm_start is not None:
+        tf.train.warm_start(os.fsdecode(warm_start))
+    initializer = tf.global_variables_initializer()
+    return lambda session: session.run(initializer)

@@ -16,7 +16,7 @@ _RENAMED_MODULES = {
 
 
 def restore(patches: Patches) -> None:
-    """Only absent names are set, so nothing that works changes."""
+    """Put the old names back. Only absent ones are set, so nothing that works changes."""
     for path, names in _former_homes().items():
         module = importlib.import_module(path)
         for name in set(names) - set(vars(module)):

@@ -41,7 +41,7 @@ class _MissingKeras(types.ModuleType):
 
 
 def version_1(patches: Patches) -> View:
-    """TensorFlow's own modules keep their names, so that it, Keras and other libraries see what they expect."""
+    """Build the view. TensorFlow's own modules keep their names, so that libraries see what they expect."""
     real = sys.modules["tensorflow"]
     lost = {**contrib.MODULES, **({} if estimator.IS_STOCK else estimator.MODULES)}
     importer.publish(_symbols(lost), {}, patches)
@@ -58,7 +58,7 @@ def version_1(patches: Patches) -> View:
 
 
 def _legacy_keras(name: str, home: str) -> types.ModuleType:
-    """Keras 3 is no substitute: it ignores variable scopes and collections, and names its weights differently."""
+    """A module of `tf-keras`. Keras 3 ignores variable scopes and collections, and names its weights differently."""
     return _MissingKeras(name) if importlib.util.find_spec("tf_keras") is None else importlib.import_module(home)
 
 

@@ -21,3 +21,10 @@ def deferred_signals() -> Iterator[List[int]]:
     finally:
         for number, handler in zip(handled, before):
             signal.signal(number, handler)
+
+
+def describe_kill(who: str, number: int) -> str:
+    """A sentence that says which signal ended the process `who`."""
+    name = next((member.name for member in signal.Signals if member == number), f"signal {number}")
+    hint = " The system does that when memory runs out." if number == signal.SIGKILL else ""
+    return f"{who} was killed by {name}.{hint}"

@@ -12,8 +12,8 @@ import pipestages
 from pipestages.base import values
 from pipestages.base.failures import Ended, RunFailed, exit_status
 from pipestages.cli import console
-from pipestages.cli.bench import add_bench_command
-from pipestages.cli.launch import CLUSTER_COMMANDS, add_cluster_arguments, add_launch_command, cluster_options
+from pipestages.cli.bench.arguments import add_bench_command
+from pipestages.cli.launch.arguments import CLUSTER_COMMANDS, add_cluster_arguments, add_launch_command, cluster_options
 from pipestages.cli.parsing import Parser, argument_type
 from pipestages.cluster import join_cluster, layout, leave_cluster
 from pipestages.config.reader import parse_override

@@ -10,6 +10,7 @@ import numpy as np
 from pipestages import optim
 from pipestages.core.options import OptimizerFunctionOutput, ReductionMethod
 from pipestages.core.plain import as_list, call_stages
+from pipestages.core.spec import chosen_dtype
 from pipestages.run.model import Arrays
 from pipestages.run.runner import Runner
 from pipestages.run.weights import Assigner, read_variables, variables_by_name
@@ -76,8 +77,9 @@ class PlainLoop:
         )
         self._weight = tf.cast(1.0 if training.loss_weight is None else training.loss_weight, tf.float32)
         self._gradients, self._gradient_feeds, accumulated = [], [], []
+        dtype = self._runner.options.get("gradient_accumulation_dtype")
         for gradient, variable in pairs:
-            feed = None if gradient is None else tf.placeholder(self._accumulator_dtype(variable), variable.shape)
+            feed = None if gradient is None else tf.placeholder(chosen_dtype(dtype, variable), variable.shape)
             accumulated.append((feed, variable))
             if feed is not None:
                 self._gradients.append(tf.convert_to_tensor(gradient))
@@ -85,13 +87,6 @@ class PlainLoop:
         self._update = training.opt.apply_gradients(
             accumulated, *training.apply_gradients_args, **training.apply_gradients_kwargs
         )
-
-    def _accumulator_dtype(self, variable: tf.Variable) -> tf.DType:
-        wanted: Any = self._runner.options.get("gradient_accumulation_dtype")
-        try:
-            return variable.dtype.base_dtype if wanted is None else tf.as_dtype(wanted)
-        except TypeError:
-            return tf.as_dtype(wanted(variable))
 
 
 def _variable_writes() -> List[tf.Operation]:

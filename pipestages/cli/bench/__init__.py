@@ -2,7 +2,3 @@
 
 file -> entries (with graphcore and sweeps) -> runs -> rounds of worker processes -> summary -> table, files, chart
 """
-
-from pipestages.cli.bench.arguments import add_bench_command
-
-__all__ = ["add_bench_command"]

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import signal
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from typing import Any, Dict, List
 
 from pipestages.base.failures import RunFailed, Stopped
 from pipestages.base.notices import report_once
+from pipestages.base.signals import describe_kill
 from pipestages.cli.bench.runs import Run
 
 _WORKER = "pipestages.cli.bench.worker"
@@ -32,8 +32,10 @@ def measure_apart(run: Run, log: Path, signals: List[int], verbose: bool) -> Dic
         finally:
             process.kill()
             process.wait()
-        if status != 0 or not answer_file.exists():
-            raise RunFailed(_describe_death(status))
+        if status < 0:
+            raise RunFailed(describe_kill("Its process", -status))
+        if status or not answer_file.exists():
+            raise RunFailed(f"Its process ended with status {status} and no result.")
         answer = json.loads(answer_file.read_text(encoding="utf-8"))
     for warning in answer["warnings"]:
         report_once(warning)
@@ -54,11 +56,3 @@ def _wait(process: Any, timeout: float, signals: List[int]) -> int:
             return process.returncode
         if timeout and time.monotonic() - start > timeout:
             raise RunFailed(f"It took longer than its timeout of {timeout:g} seconds.")
-
-
-def _describe_death(status: int) -> str:
-    if status >= 0:
-        return f"Its process ended with status {status} and no result."
-    name = next((member.name for member in signal.Signals if member == -status), f"signal {-status}")
-    hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
-    return f"Its process was killed by {name}.{hint}"

@@ -3,13 +3,12 @@
 import contextlib
 import logging
 import os
-import signal
 import time
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from pipestages.base.failures import Ended, Stopped
-from pipestages.base.signals import deferred_signals
+from pipestages.base.signals import deferred_signals, describe_kill
 from pipestages.cli.launch import shares
 from pipestages.cli.launch.group import ProcessGroup
 from pipestages.cluster import layout
@@ -55,7 +54,7 @@ def launch(command: Sequence[str], options: LaunchOptions) -> None:
             if signals:
                 raise Stopped(signals[0])
             if status < 0:
-                _logger.warning("%s", _describe_kill(f"Worker {worker}" if options.workers else "The task", -status))
+                _logger.warning("%s", describe_kill(f"Worker {worker}" if options.workers else "The task", -status))
             elif status != WORKER_LOST:
                 raise Ended(status)  # a mistake or a divergence, which would only happen again
     if options.max_restarts:
@@ -118,9 +117,3 @@ def _is_running(worker: Any) -> bool:
         if worker.poll() is None and os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
             return False
     return worker.poll() is None
-
-
-def _describe_kill(who: str, number: int) -> str:
-    name = next((member.name for member in signal.Signals if member == number), f"signal {number}")
-    hint = " The system does that when memory runs out." if number == signal.SIGKILL else ""
-    return f"{who} was killed by {name}.{hint}"

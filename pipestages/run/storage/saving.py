@@ -43,7 +43,7 @@ def non_finite_variables(session: tf.Session, variables: Mapping[str, tf.Variabl
 def host_saver(variables: Optional[Mapping[str, tf.Variable]], **options: Any) -> tf.train.Saver:
     """A `tf.train.Saver` that reads and writes on the chief. None stands for all variables."""
     with tf.device(host_device()):
-        return tf.train.Saver(variables, **options)
+        return tf.train.Saver(variables, save_relative_paths=True, **options)
 
 
 @contextlib.contextmanager
