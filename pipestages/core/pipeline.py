@@ -69,7 +69,7 @@ def pipeline(
         apply them, once
 
     Each function is called once, while the graph is built. Only the first two arguments may be positional. Those up to
-    `name` are the keywords of Graphcore's `pipelining_ops.pipeline`. The engine checks the *IPU hints* among them, and
+    `name` are the keywords of Graphcore's `pipelining_ops.pipeline`. The engine checks the IPU hints among them, and
     reports once that they have no effect.
 
     Args:

@@ -6,7 +6,7 @@ from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from pipestages.schedule.actions import Action, Kind, Schedule
+from pipestages.schedule.actions import Action, Kind
 from pipestages.schedule.rules import PipelineSchedule, build_schedule
 from pipestages.schedule.validator import execution_order, needs
 
@@ -66,8 +66,7 @@ _schedule = functools.lru_cache(maxsize=4)(build_schedule)
 @functools.lru_cache(maxsize=4)
 def _order(schedule: PipelineSchedule, devices: Tuple[int, ...], count: int) -> List[Tuple[int, Kind, List[int]]]:
     """Each action's stage and kind, and the places in this list of what it waits for on other devices."""
-    built: Schedule = _schedule(schedule, devices, count)
-    order = execution_order(built)
+    order = execution_order(_schedule(schedule, devices, count))
     places: Dict[Action, int] = {action.parts()[0]: place for place, action in enumerate(order)}
 
     def awaited(action: Action) -> List[int]:

@@ -51,9 +51,7 @@ class Spans:
     def choices(self, shape: Shape) -> Iterator[Tuple[np.ndarray, np.ndarray]]:
         """For each stage, its memory with the tail's (infinite if it is not allowed), and whether it recomputes."""
         for stage, held in enumerate(peak_counts(shape.schedule, shape.devices, self.count)):
-            beside = (
-                self._memory(PeakCounts(1, 1), False)[shape.tail, -1] if stage == 0 and shape.tail is not None else 0
-            )
+            beside = 0 if stage or shape.tail is None else self._memory(PeakCounts(1, 1), False)[shape.tail, -1]
             kept, redone = self._memory(held, False) + beside, self._memory(held, True) + beside
             recomputes = self._recomputes(held, kept)
             yield np.where(self._allowed(shape, stage), np.where(recomputes, redone, kept), np.inf), recomputes
