@@ -15,9 +15,9 @@ Result = Tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]
 def gelu(x: tf.Tensor) -> Result:
     """x times the normal distribution function. The slope is taken at once, so that it alone is stashed."""
     scaled = x * math.sqrt(0.5)
-    share = 0.5 + 0.5 * tf.erf(scaled)
-    slope = share + x * tf.exp(-0.5 * math.log(2 * math.pi) - tf.square(scaled))
-    return x * share, lambda gradient: gradient * slope
+    cdf = 0.5 + 0.5 * tf.erf(scaled)
+    slope = cdf + x * tf.exp(-0.5 * math.log(2 * math.pi) - tf.square(scaled))
+    return x * cdf, lambda gradient: gradient * slope
 
 
 def fusable_gelu(x: tf.Tensor) -> tf.Tensor:
@@ -29,10 +29,10 @@ def approximate_gelu(x: tf.Tensor) -> Result:
     """x/2 (1 + tanh(u)), computed as x sigmoid(2u)."""
     scale = 2 * math.sqrt(2 / math.pi)
     bend = scale * 0.044715 * tf.square(x)
-    share = tf.sigmoid(x * (scale + bend))
+    cdf = tf.sigmoid(x * (scale + bend))
     # The sigmoid's own slope comes first: it is zero wherever x cubed would overflow float16.
-    slope = share + tf.raw_ops.SigmoidGrad(y=share, dy=x) * (scale + 3 * bend)
-    return x * share, lambda gradient: gradient * slope
+    slope = cdf + tf.raw_ops.SigmoidGrad(y=cdf, dy=x) * (scale + 3 * bend)
+    return x * cdf, lambda gradient: gradient * slope
 
 
 def normalise(x: tf.Tensor, epsilon: float) -> Result:

@@ -42,9 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--vocab-size", type=int, metavar="N", help="use only the first N tokens, for a model with a shorter table")
     number("--seq-length", Shape.seq_length, "tokens in an example")
     number("--max-predictions-per-seq", Shape.max_predictions_per_seq, "the most masked tokens in an example")
-    number("--held-out", 0.0, "the share of documents to keep apart, in held-out-*.tfrecord")
-    number("--masked-lm-prob", Masking.masked_lm_prob, "the share of tokens to mask")
-    number("--short-seq-prob", Masking.short_seq_prob, "the share of examples that are made shorter")
+    number("--held-out", 0.0, "the fraction of documents to keep apart, in held-out-*.tfrecord")
+    number("--masked-lm-prob", Masking.masked_lm_prob, "the fraction of tokens to mask")
+    number("--short-seq-prob", Masking.short_seq_prob, "the fraction of examples that are made shorter")
     number("--duplicate-factor", Masking.duplicate_factor, "how many times to use the text, with new masks")
     number("--seed", Masking.seed, "fixes every random choice")
     return parser

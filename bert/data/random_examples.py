@@ -62,7 +62,7 @@ def _pretraining(
         for row, cut, length in zip(ids, cuts, lengths)
     ]
     symbols = Symbols(_CLS, _SEP, _MASK, np.arange(_FIRST_WORD, shape.vocab_size))
-    # This share leaves at most L - P tokens unmasked, so the examples fit the static layout too.
-    share = shape.max_predictions_per_seq / shape.seq_length
-    plain = mask_pairs(pairs, symbols, replace(shape, static_mask=False), share, random)
+    # This fraction leaves at most L - P tokens unmasked, so the examples fit the static layout too.
+    fraction = shape.max_predictions_per_seq / shape.seq_length
+    plain = mask_pairs(pairs, symbols, replace(shape, static_mask=False), fraction, random)
     return to_static(plain) if shape.static_mask else plain

@@ -13,11 +13,11 @@ Batch = Tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Mixing:
-    """mixup, then cutmix. Labels become rows of class weights, in proportion to each image's share.
+    """mixup, then cutmix. Labels become rows of class weights, in proportion to each image's fraction.
 
     Attributes:
-        mixup_alpha: shares are drawn from Beta(alpha, alpha); 0 is off.
-        cutmix_lambda: the share of its area that an image keeps; 1 is off.
+        mixup_alpha: fractions are drawn from Beta(alpha, alpha); 0 is off.
+        cutmix_lambda: the fraction of its area that an image keeps; 1 is off.
     """
 
     classes: int
@@ -38,10 +38,10 @@ class Mixing:
 
     def _mixup(self, images: np.ndarray, weights: np.ndarray, random: Random) -> Batch:
         draws = random.beta(self.mixup_alpha, self.mixup_alpha, len(images))
-        # Each image keeps the larger share, or one could vanish from the micro-batch while another appears twice.
-        share = np.minimum(draws, 1 - draws).astype(np.float32)[:, None]
-        images = images + share[..., None, None] * (np.roll(images, 1, axis=0) - images)
-        return images, weights + share * (np.roll(weights, 1, axis=0) - weights)
+        # Each image keeps the larger fraction, or one could vanish from the micro-batch while another appears twice.
+        fraction = np.minimum(draws, 1 - draws).astype(np.float32)[:, None]
+        images = images + fraction[..., None, None] * (np.roll(images, 1, axis=0) - images)
+        return images, weights + fraction * (np.roll(weights, 1, axis=0) - weights)
 
     def _cutmix(self, images: np.ndarray, weights: np.ndarray, random: Random) -> Batch:
         size = images.shape[1]

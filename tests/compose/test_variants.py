@@ -116,7 +116,7 @@ def test_the_rest_is_shared_evenly(counts, rest):
         ([3, 3, -1], "has 3 entries, but ipus_per_replica is 2"),
         ([3, 2], "places 5 layers, but the model has 6"),
         ([7, -1], "places 7 layers, but the model has 6"),
-        ([3, -2], "An entry of layers_per_ipu is -2"),
+        ([3, -2], "An entry of layers_per_ipu must be .* not -2"),
         (3, "must be a list"),
     ],
 )

@@ -128,5 +128,7 @@ def test_numbers_survive_being_text(whole, real):
 
 
 def test_reading_a_config_loads_no_tensorflow():
-    script = "import sys, pipestages.cli.main as cli; assert cli.main(['plan', 'absent']) == 2"
+    script = (
+        "import sys, pipestages.config.mapping, pipestages.cli.main as cli; assert cli.main(['plan', 'absent']) == 2"
+    )
     subprocess.run([sys.executable, "-c", script + "; assert 'tensorflow' not in sys.modules"], check=True)

@@ -131,17 +131,15 @@ def test_a_key_means_the_same_through_every_door(model, name, caplog):
         settings = {**{other: raw for other, raw in BASES[model].items() if other != name}, spelling: value}
         actual, read = built_by(script, settings)
         reported = [word for word in (name, spelling) if re.search(rf"[:,] {word}[,.]", caplog.text)]
-        expected, read_by_command = built_by(command_line, settings)
+        expected, read_by_command = (actual, read) if key.commands_only else built_by(command_line, settings)
         if value == "AUTO":
             assert "Only the commands plan" in actual
-        elif isinstance(expected, str):
-            assert actual == expected or key.commands_only
+            return
+        assert actual == expected
+        if isinstance(actual, str):
             continue
-        elif key.commands_only:
-            assert reported
-        else:
-            assert actual == expected and (reported or name in read_by_scripts(model) or name == "model")
-            assert read.get(name) is None or read[name] == read_by_command.get(name, read[name])
+        assert reported or (not key.commands_only and (name in read_by_scripts(model) or name == "model"))
+        assert read.get(name) is None or read[name] == read_by_command.get(name, read[name])
         accepted += 1
         if accepted == 2:
             break

@@ -73,7 +73,7 @@ def write_pretraining_records(
     """
     masking, folder, files = masking or Masking(), Path(folder).resolve(), find_files(patterns, "*.txt")
     if not 0 <= held_out < 1:
-        raise UserError(f"The held-out share is {held_out}, but must be at least 0 and less than 1.")
+        raise UserError(f"The held-out fraction is {held_out}, but must be at least 0 and less than 1.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is in use. Name a new or empty folder, so that no older records mix with these.")
     partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
@@ -90,8 +90,8 @@ def write_pretraining_records(
                     counts[split] += len(examples["input_ids"])
             if not counts[split] and is_held_out:
                 raise UserError(
-                    f"{_names(files)}: too few documents to hold out a share of {held_out}. "
-                    "Raise the share, or put blank lines between the documents."
+                    f"{_names(files)}: too few documents to hold out a fraction of {held_out}. "
+                    "Raise the fraction, or put blank lines between the documents."
                 )
             if not counts[split]:
                 raise UserError(f"There is no text in {_names(files)}.")
@@ -111,8 +111,8 @@ def _documents(files: Sequence[str]) -> Iterator[Lines]:
         yield from (list(group) for has_text, group in itertools.groupby(lines, bool) if has_text)
 
 
-def _is_held_out(number: int, share: float) -> bool:
-    return int((number + 1) * share) > int(number * share)
+def _is_held_out(number: int, fraction: float) -> bool:
+    return int((number + 1) * fraction) > int(number * fraction)
 
 
 def _shards(documents: Iterable[Lines], size: int) -> Iterator[List[Lines]]:

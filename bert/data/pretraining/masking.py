@@ -71,9 +71,9 @@ def sentence_pairs(
 
 
 def mask_pairs(
-    pairs: Sequence[Pair], symbols: Symbols, shape: Shape, share: float, random: np.random.RandomState
+    pairs: Sequence[Pair], symbols: Symbols, shape: Shape, fraction: float, random: np.random.RandomState
 ) -> Arrays:
-    """Examples in the layout of `shape`, with `share` of their tokens chosen for prediction."""
+    """Examples in the layout of `shape`, with `fraction` of their tokens chosen for prediction."""
     plain_shape = replace(shape, static_mask=False)
     plain = {
         field.name: np.zeros((len(pairs), field.length), np.float32 if field.is_float else np.int32)
@@ -81,7 +81,7 @@ def mask_pairs(
     }
     for row, (first, second, is_random) in enumerate(pairs):
         ids = np.concatenate([[symbols.cls], first, [symbols.sep], second, [symbols.sep]])
-        wanted = max(1, round(len(ids) * share), fewest_masked(len(ids), shape) if shape.static_mask else 0)
+        wanted = max(1, round(len(ids) * fraction), fewest_masked(len(ids), shape) if shape.static_mask else 0)
         chosen = np.sort(random.permutation(len(ids) - SPECIAL_SLOTS)[: min(wanted, shape.max_predictions_per_seq)])
         positions = chosen + 1 + (chosen >= len(first))  # Past [CLS], and past the first [SEP].
         plain["masked_lm_positions"][row, : len(chosen)] = positions
