@@ -62,9 +62,8 @@ def kernels_of(op: tf.Operation) -> Optional[Kernels]:
 
 def _memory_advice(error: tf.errors.OpError) -> str:
     stage = re.search(r"/stage_(\d+)/", error.op.name if error.op is not None else error.message)
-    if stage is None:
-        return ""
-    return f"Out of memory in stage {stage.group(1)}. Use recomputation, a smaller micro-batch or more devices.\n"
+    place = f" in stage {stage.group(1)}" if stage else ""
+    return f"Out of memory{place}. Use recomputation, a smaller micro-batch or more devices.\n"
 
 
 def _refuse_remote_pipelines(graph: tf.Graph) -> None:

@@ -95,10 +95,11 @@ def kernel_record(runner: Runner) -> Dict[str, Any]:
 
 def keep_kernels(runner: Runner, resumed: Optional[Checkpoint]) -> None:
     """Before `runner` is built, give it the kernels that `resumed` began with, unless the config names others."""
-    if resumed is None or runner.options.get("kernels") is not None or "expected_steps" not in runner.options:
+    if resumed is None or runner.config["kernels"] is not None or "expected_steps" not in runner.options:
         return
     if resumed.training.get("machine", this_machine()) != this_machine():
         return _logger.info("The run began on another kind of machine, so its kernels are chosen anew.")
     # A record that names none is from before there was a choice: one micro-batch at a time, and the rest by rule.
     kernels = Kernels.parse(resumed.training.get("kernels", "in_flight=1"))
+    kernels = replace(kernels, **Kernels.parse(runner.options.get("kernels") or {}).given())  # the model's, or a plan's
     runner.options["kernels"] = kernels if runner.options.get("jit") is None else replace(kernels, xla=None)

@@ -1,6 +1,7 @@
 """A Keras model in one mode, recorded, as a `Network` and an optimizer."""
 
 import enum
+import itertools
 from typing import Any, Dict, Iterable, List, Sequence, Set
 
 from pipestages.compose.assignment import Assignment
@@ -41,8 +42,19 @@ class Pass:
         used = {key(variable) for variable in self.forward.variables.values()}
         trained = self._model.trainable_weights if mode is Mode.FIT else []
         self._weights = list({id(w): w for w in trained if key(self._keras.variable(w)) in used}.values())
-        gradients = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self._weights]
+        self._reached = self._reach_the_loss() if self._weights else []
+        gradients = [tf.TensorSpec(w.shape, w.dtype) for w in itertools.compress(self._weights, self._reached)]
         self.update = Recording(self._update, gradients, self.mirror)
+
+    def _reach_the_loss(self) -> List[bool]:
+        """Which weights have a gradient. The optimizer must get None for the others, or it might decay them."""
+        with tf.Graph().as_default():
+            fields = {tensor.name: tf.placeholder(tensor.dtype, tensor.shape) for tensor in self.forward.inputs}
+            loss = self.forward.play(self.forward.ops, fields)[self.forward.outputs[0].name]
+            return [gradient is not None for gradient in tf.gradients(loss, self._copies())]
+
+    def _copies(self) -> List[tf.Variable]:
+        return [self.mirror.copy_of(self._keras.variable(weight)) for weight in self._weights]
 
     def network(self, assignment: Assignment) -> Network:
         """Its layers are in the order of the assignment's stages."""
@@ -64,8 +76,7 @@ class Pass:
         return Training(self._optimizer, learning_rate=None, loss_weight=weight)
 
     def _optimizer(self) -> tf.train.Optimizer:
-        copies = [self.mirror.copy_of(self._keras.variable(weight)) for weight in self._weights]
-        return _RecordedOptimizer(self.update, copies)
+        return _RecordedOptimizer(self.update, list(itertools.compress(self._copies(), self._reached)))
 
     def metrics(self) -> Dict[str, tf.Tensor]:
         tensors = self.results.play(self.results.ops, {})
@@ -99,7 +110,9 @@ class Pass:
 
     def _update(self, _: Recording, *gradients: tf.Tensor) -> None:
         if gradients:
-            self._keras.apply_gradients(self._model, gradients, self._weights)
+            given = iter(gradients)
+            every = [next(given) if is_reached else None for is_reached in self._reached]
+            self._keras.apply_gradients(self._model, every, self._weights)
 
 
 def present(values: Any) -> List[Any]:
@@ -115,6 +128,6 @@ class _RecordedOptimizer(tf.train.Optimizer):
         return super().compute_gradients(loss, self._variables)
 
     def apply_gradients(self, grads_and_vars: Iterable[Any]) -> tf.Operation:
-        gradients = [tf.zeros_like(v) if g is None else tf.cast(g, v.dtype) for g, v in grads_and_vars]
+        gradients = [tf.cast(g, v.dtype) for g, v in grads_and_vars]
         self._update.play(self._update.ops, dict(zip(names(self._update.inputs), gradients)))
         return tf.group(self._update.copies(self._update.ops))

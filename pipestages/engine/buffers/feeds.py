@@ -62,6 +62,7 @@ class Infeed:
                 raise TypeError(
                     f"An infeed carries dense tensors, but the dataset gives {spec}. Convert it in a map()."
                 )
+        self.is_batched = any("Batch" in op.type for op in remote_datasets.dataset_ops(dataset))
         self._dataset, self._readers = dataset, [Reader(dataset, host_device())]
         self._initializer = self._readers[0].initializer
         self._read_on_workers, self._is_settled = read_on_workers, False

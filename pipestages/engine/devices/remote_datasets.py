@@ -27,12 +27,12 @@ _HARMLESS = {"Assert", "ReadFile", "DummySeedGenerator", "DummyMemoryCache"}
 
 
 def can_rebuild(dataset: tf.data.Dataset) -> bool:
-    ops = _dataset_ops(dataset)
+    ops = dataset_ops(dataset)
     return tfcompat.dataset_options(dataset).experimental_deterministic is not False and all(map(_repeats, ops))
 
 
 def reads_files(dataset: tf.data.Dataset) -> bool:
-    nodes = (node for op in _dataset_ops(dataset) for node in nodes_within(op.graph, op.node_def))
+    nodes = (node for op in dataset_ops(dataset) for node in nodes_within(op.graph, op.node_def))
     return any(node.op == "ReadFile" or _kind(node.op) in _FILES for node in nodes)
 
 
@@ -42,7 +42,7 @@ def shard_of(dataset: tf.data.Dataset, shards: int, index: int) -> tf.data.Datas
     while _kind(cut.op.type) in _ONE_TO_ONE:
         cut = cut.op.inputs[0]
     copies: Dict[tf.Tensor, tf.Tensor] = {}
-    for op in _dataset_ops(dataset):
+    for op in dataset_ops(dataset):
         copies.update(zip(op.outputs, copy_op(op, [copies.get(t, t) for t in op.inputs]).outputs))
         if op is cut.op:
             copies[cut] = _shard(copies[cut], shards, index)
@@ -63,8 +63,8 @@ def _shard(variant: tf.Tensor, shards: int, index: int) -> tf.Tensor:
     )
 
 
-def _dataset_ops(dataset: tf.data.Dataset) -> List[tf.Operation]:
-    """Those that cannot send their output to another worker. Other inputs are computed once, and sent to all."""
+def dataset_ops(dataset: tf.data.Dataset) -> List[tf.Operation]:
+    """The ops that make up a dataset, which cannot send their output to another worker. Their other inputs can."""
     return in_order(
         [tf.data.experimental.to_variant(dataset).op],
         lambda op: [tensor.op for tensor in op.inputs if tensor.dtype in (tf.variant, tf.resource)],

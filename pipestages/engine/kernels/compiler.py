@@ -4,6 +4,7 @@ import contextlib
 from typing import Dict, Iterator, List, Optional, Sequence, Set
 
 from pipestages import tfcompat
+from pipestages.base.notices import report_once
 from pipestages.core.kernels import Kernels
 from pipestages.core.spec import PipelineSpec
 from pipestages.engine.analyse.dataflow import Dataflow
@@ -24,7 +25,13 @@ class Compiler:
         self._with_varying_shapes = bool(spec.jit) and not spec.dynamic_shapes
         self.compiled: Set[tf.Operation] = set()
         if kernels.xla != "none" and tfcompat.COMPILES_FUNCTIONS:
-            self.compiled = operations.compilable_ops(flow, self._with_varying_shapes)
+            # A dataset's `batch` leaves the first dimension open for the last micro-batch alone.
+            is_batched = spec.infeed is not None and spec.infeed.native.is_batched
+            steady = {tensor for tensor in flow.trace.elements if is_batched and tensor.shape[1:].is_fully_defined()}
+            self.compiled = operations.compilable_ops(flow, self._with_varying_shapes, steady)
+        left = [op for op in flow.ops if op.type in operations.CONTRACTIONS and op not in self.compiled]
+        if kernels.xla == "all" and self.compiled and any(not op.outputs[0].shape.is_fully_defined() for op in left):
+            report_once("Ops whose shapes vary are not compiled. Give the data fixed shapes, or set jit=True.")
         if kernels.xla == "elementwise":
             kept = {*operations.CONTRACTIONS, *operations.INDEXED, *operations.VARIABLE_ACCESSES, "RandomUniform"}
             self.compiled = {op for op in self.compiled if op.type not in kept}

@@ -6,7 +6,8 @@ kernel, between two functions.
 """
 
 import enum
-from typing import Dict, FrozenSet, List, Set
+import re
+from typing import Collection, Dict, FrozenSet, List, Set
 
 from pipestages import tfcompat
 from pipestages.engine.analyse.dataflow import Dataflow, Rate
@@ -22,7 +23,7 @@ VIEWS = _names("Identity StopGradient PreventGradient Snapshot Reshape ExpandDim
 ELEMENTWISE = _names(
     """
     Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh BiasAdd BitwiseAnd BitwiseOr BitwiseXor Cast Ceil
-    ClipByValue Cos Cosh Div DivNoNan Elu EluGrad Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater
+    Cos Cosh Div DivNoNan Elu EluGrad Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater
     GreaterEqual Inv Invert IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual Log Log1p LogicalAnd
     LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal ReciprocalGrad Relu
     Relu6 Relu6Grad ReluGrad Rint Round Rsqrt RsqrtGrad Select SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin
@@ -52,7 +53,7 @@ VARIABLE_ACCESSES = _names(
 _OTHERS = _names(
     """
     All Any ArgMax ArgMin BiasAddGrad BroadcastGradientArgs BroadcastTo ConcatOffset ConcatV2 Const Cumsum
-    DepthToSpace DynamicStitch Fill IdentityN InvertPermutation L2Loss LogSoftmax MatrixBandPart Max Mean Min NoOp
+    DepthToSpace DynamicStitch Fill IdentityN InvertPermutation L2Loss LogSoftmax Max Mean Min NoOp
     OneHot Pack Pad PadV2 Prod Range ReverseV2 Slice Softmax SoftmaxCrossEntropyWithLogits SpaceToDepth Split SplitV
     StatelessRandomUniformFullIntV2 StridedSlice StridedSliceGrad Sum Tile Transpose Unpack XlaOptimizationBarrier
     """
@@ -60,12 +61,30 @@ _OTHERS = _names(
 COMPILABLE = VIEWS | ELEMENTWISE | SHAPES | CONTRACTIONS | INDEXED | VARIABLE_ACCESSES | _OTHERS
 UNIFORM_DTYPES = {tf.float32: 23, tf.float16: 10, tf.bfloat16: 7}  # the random bits in each
 
-_FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
-_DTYPES = {*_FLOATS, tf.bool, tf.uint8, tf.int8, tf.int16, tf.int32, tf.int64, tf.uint32, tf.uint64, tf.resource}
+_DTYPES = {
+    tf.float16,
+    tf.bfloat16,
+    tf.float32,
+    tf.float64,
+    tf.bool,
+    tf.int32,
+    tf.int64,
+    tf.uint32,
+    tf.uint64,
+    tf.resource,
+}
+_NARROW = {tf.uint8, tf.int8, tf.int16}  # XLA lacks some ops on these and overflows otherwise, so it only widens them
+# With one of these set so, XLA refuses the op or computes something else.
+_ATTRIBUTES = {
+    "Truncate": True,
+    "use_nesterov": True,
+    "incompatible_shape_error": False,
+    "bad_indices_policy": b"IGNORE",
+}
 _DIVISIONS = ("Div", "FloorDiv", "FloorMod", "RealDiv", "Pow")
 # An integer input of any other type attribute gives a shape, an axis or an offset, which XLA needs as it compiles.
 _DATA_TYPE_ATTRIBUTES = ("T", "SrcT", "TI", "Tparams", "Tindices", "Tlabels", "dtype")
-_ALL_STATIC = ("BroadcastGradientArgs", "DynamicStitch", "InvertPermutation", "RandomUniform")
+_ALL_STATIC = ("BroadcastGradientArgs", "DynamicStitch", "InvertPermutation", "RandomUniform", "Range")
 
 
 class _Depends(enum.IntEnum):
@@ -78,23 +97,25 @@ class _Depends(enum.IntEnum):
 
 def has_xla_form(op: tf.Operation) -> bool:
     """Whether XLA has this op, for its dtypes and attributes."""
-    if op.type not in COMPILABLE or any(tensor.dtype not in _DTYPES for tensor in (*op.inputs, *op.outputs)):
+    operands = [tensor for tensor in op.inputs if not (op.type == "Cast" and tensor.dtype in _NARROW)]
+    if op.type not in COMPILABLE or any(tensor.dtype not in _DTYPES for tensor in (*operands, *op.outputs)):
         return False
     if op.type == "Einsum":  # XLA takes no diagonals, and sums over nothing but what two operands share
-        operands, _, result = op.get_attr("equation").decode().replace("...", "").partition("->")
-        labels = operands.replace(",", "") + result
-        return all(len(set(one)) == len(one) for one in [*operands.split(","), result]) and all(
-            labels.count(label) > 1 for label in labels
-        )
-    if op.type == "Cast":
-        return not op.get_attr("Truncate")
-    if op.type == "MaxPool" or op.type == "MaxPoolGrad":
+        terms = re.split(",|->", op.get_attr("equation").decode().replace("...", ""))
+        return all(term.count(label) == 1 < "".join(terms).count(label) for term in terms for label in term)
+    if op.type in ("MaxPool", "MaxPoolGrad"):
         return op.get_attr("padding") != b"EXPLICIT"
-    return not (op.type == "ResourceApplyAdam" and op.get_attr("use_nesterov"))
+    if op.type in ("Round", "Rint"):
+        return op.outputs[0].dtype.is_floating
+    given = () if op.type.endswith("Momentum") else _ATTRIBUTES.keys() & op.node_def.attr.keys()
+    return all(op.get_attr(name) != _ATTRIBUTES[name] for name in given)
 
 
-def compilable_ops(flow: Dataflow, with_varying_shapes: bool) -> Set[tf.Operation]:
-    """The traced ops that may be compiled. XLA compiles anew for each shape, so those that vary are a choice."""
+def compilable_ops(flow: Dataflow, with_varying_shapes: bool, steady: Collection[tf.Tensor] = ()) -> Set[tf.Operation]:
+    """The traced ops that may be compiled. XLA compiles anew for each shape, so those that vary are a choice.
+
+    The shapes of `steady` count as fixed, although they are not known yet.
+    """
     depends: Dict[tf.Tensor, _Depends] = {}
     varying: Set[tf.Tensor] = set()
     found = set()
@@ -103,8 +124,8 @@ def compilable_ops(flow: Dataflow, with_varying_shapes: bool) -> Set[tf.Operatio
         is_known = is_checked and _hides_no_error(op) and bool(flow.needs(op) or op.type == "Const")
         static = max((depends[t] for t in _static_inputs(op)), default=0) if is_known else _Depends.DATA
         gets_varying = not varying.isdisjoint(op.inputs)
-        if static or gets_varying:
-            varying.update(tensor for tensor in op.outputs if not tensor.shape.is_fully_defined())
+        if static or gets_varying or op.type == "ReadVariableOp":
+            varying.update(t for t in op.outputs if not t.shape.is_fully_defined() and t not in steady)
         if op.type in SHAPES:
             value = _Depends.SHAPES if gets_varying else _Depends.NOTHING
         elif is_known and flow.effects(op) == PURE:
@@ -125,17 +146,13 @@ def _hides_no_error(op: tf.Operation) -> bool:
         return divisor is not None and bool((divisor > 0).all()) and has_xla_form(op)
     if op.type == "GatherV2" and (tf.get_static_value(op.inputs[2]) is None or op.inputs[0].shape.rank is None):
         return False
-    if (
-        op.type in ("GatherNd", "TensorScatterAdd", "TensorScatterSub")
-        and not op.inputs[1].shape[-1:].is_fully_defined()
-    ):
-        return False
-    return has_xla_form(op) and not ("bad_indices_policy" in op.node_def.attr and op.get_attr("bad_indices_policy"))
+    takes_vectors = op.type in ("GatherNd", "TensorScatterAdd", "TensorScatterSub")
+    return has_xla_form(op) and (not takes_vectors or op.inputs[1].shape[-1:].is_fully_defined())
 
 
 def _static_inputs(op: tf.Operation) -> List[tf.Tensor]:
-    integers = [(index, tensor) for index, tensor in enumerate(op.inputs) if tensor.dtype.is_integer]
-    if not integers or op.type in _ALL_STATIC:
-        return [tensor for _, tensor in integers]
+    if op.type in _ALL_STATIC:
+        return list(op.inputs)
     arguments = tfcompat.spread_arguments(tfcompat.op_definition(op.graph, op.type).input_arg, op.node_def)
-    return [tensor for index, tensor in integers if arguments[index][0].type_attr not in _DATA_TYPE_ATTRIBUTES]
+    pairs = zip(op.inputs, arguments)
+    return [t for t, (argument, _) in pairs if t.dtype.is_integer and argument.type_attr not in _DATA_TYPE_ATTRIBUTES]

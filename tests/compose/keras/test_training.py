@@ -1,6 +1,7 @@
 """Every weight, against Keras' own training without a pipeline."""
 
 import numpy as np
+import pytest
 
 from pipestages.compose.keras import PipelinedModel
 from pipestages.tfcompat import IS_TF1, tf
@@ -128,3 +129,17 @@ def test_a_planned_model_trains_as_keras_does_and_takes_steps_of_an_endless_data
     endless = tf.data.Dataset.from_tensor_slices(x).repeat().batch(3)
     assert_close(wrapper.predict(endless, verbose=1, steps=2), plain.predict_on_batch(x[:6]))
     assert "2 micro-batches" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(IS_TF1, reason="its Keras has no weight decay, and refuses a weight without a gradient")
+def test_decay_leaves_a_layer_alone_that_cannot_reach_the_loss(keras):
+    def build():
+        frozen = [keras.layers.Dense(4, name="base"), keras.layers.Lambda(tf.stop_gradient, (4,), name="stop")]
+        model = keras.Sequential([keras.Input((3,)), *frozen, keras.layers.Dense(1, name="head")])
+        model.compile(keras.optimizers.AdamW(0.1, weight_decay=0.5), "mse", **EAGERLY)
+        return model
+
+    (plain, model), x, y = twins(build), numbers(8, 3), numbers(8, 1)
+    plain.fit(x, y, batch_size=4, shuffle=False, verbose=0)
+    pipelined(model, {"base": 0, "stop": 0, "head": 1}, 2).fit(x, y, batch_size=2, shuffle=False, verbose=0)
+    assert_same_weights(model, plain)

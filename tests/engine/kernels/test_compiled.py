@@ -110,6 +110,41 @@ def test_an_op_that_xla_lacks_divides_a_segment_and_the_rest_is_compiled():
     assert (counted[CALL], counted["AsString"], counted["Tanh"]) == (2, 1, 0)
 
 
+@pytest.mark.parametrize("batched", [True, False])
+def test_a_batch_of_unknown_size_is_compiled_and_other_varying_shapes_are_reported(graph, caplog, batched):
+    rows = tf.data.Dataset.from_tensors([1.0] * 4).repeat(5).batch(2)
+    infeed = ps.InfeedQueue(rows if batched else tf.data.Dataset.range(1, 4).map(lambda n: tf.ones([n, 4])))
+    op = ps.pipeline(
+        [lambda x: tf.reduce_sum(layers("a", x))],
+        3,
+        infeed_queue=infeed,
+        optimizer_function=sgd(),
+        outfeed_mask=[1],
+        kernels="xla=all",
+    )
+    with started(infeed) as session:
+        counted = ops_run(session, op)
+    assert bool(counted["Tanh"]) == ("Ops whose shapes vary are not compiled" in caplog.text) == (not batched)
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda x: tf.reduce_sum(tf.range(x + 1)),  # would be compiled anew for each value
+        lambda x: tf.cumsum(tf.cast([x, x], tf.uint8)),
+        lambda x: tf.cast(x * 300, tf.uint8),
+        lambda x: tf.one_hot(tf.cast(x, tf.uint8), 300),
+        lambda x: tf.raw_ops.Round(x=tf.cast(x, tf.int32)),
+        lambda x: tf.raw_ops.Equal(x=[x] * 2, y=[x] * 3, incompatible_shape_error=False),
+        lambda x: tf.einsum("ii->i", tf.fill([2, 2], x)),
+    ],
+)
+def test_forms_that_xla_would_fail_or_change_stay_outside(graph, stage):
+    np.testing.assert_equal(*(run_once([stage], 2, counting(), jit=jit) for jit in (False, True)))
+    compiled = {node.op for function in graph.as_graph_def().library.function for node in function.node_def}
+    assert not compiled & {"Range", "Cumsum", "OneHot", "Round", "Equal", "Einsum"}
+
+
 def test_weights_are_cast_once_a_step(graph):
     stages = [lambda x: layers("a", widened(x)), lambda h: tf.reduce_sum(layers("b", h))]
     run_once(stages, 2, counting(), optimizer_function=sgd(), jit=True, precision=ps.PrecisionPolicy.parse("bfloat16"))

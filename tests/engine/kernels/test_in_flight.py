@@ -68,3 +68,9 @@ def test_spare_cores_get_work_unasked(graph, monkeypatch, cores, count, memory, 
     config = session_config(graph)
     assert ps.kernels_of(op).in_flight == in_flight
     assert (config.inter_op_parallelism_threads, config.intra_op_parallelism_threads) == (inter_op, intra_op)
+
+
+def test_python_inside_a_conditional_keeps_a_device_to_one_micro_batch():
+    stage = lambda x: tf.cond(x > 0, lambda: tf.py_func(np.negative, [x], tf.float32), lambda: x)  # noqa: E731
+    op = ps.pipeline([lambda x: tf.reshape(stage(x), [])], 4, infeed_queue=counting(), outfeed_queue=ps.OutfeedQueue())
+    assert ps.kernels_of(op).in_flight == 1

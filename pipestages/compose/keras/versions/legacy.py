@@ -79,6 +79,7 @@ class Keras1(TfKeras):
         return {metric.name: metric.result() for metric in [*self._losses.values(), *model.metrics]}
 
     def apply_gradients(self, model: Any, gradients: Sequence[tf.Tensor], weights: Sequence[Any]) -> None:
+        gradients, weights = zip(*[pair for pair in zip(gradients, weights) if pair[0] is not None])
         optimizer = model.optimizer  # it clips where it differentiates, which here is the pipeline's work
         if hasattr(optimizer, "clipnorm"):
             gradients = [tf.clip_by_norm(gradient, optimizer.clipnorm) for gradient in gradients]
