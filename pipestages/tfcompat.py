@@ -263,8 +263,8 @@ def variables_used(graph: tf.Graph) -> Sequence[tf.Variable]:
 
 def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
     """Tell TensorFlow what a variable's handle or a tensor list holds. The gradients of loops need that."""
-    home = "custom_gradient" if IS_TF1 else "handle_data_util"
-    importlib.import_module("tensorflow.python.ops." + home).copy_handle_data(source, target)
+    module = "custom_gradient" if VERSION < (2, 5) else "handle_data_util"
+    importlib.import_module("tensorflow.python.ops." + module).copy_handle_data(source, target)
 
 
 def gradient_function(op: tf.Operation) -> Callable[..., Any]:
