@@ -7,6 +7,7 @@ what it expected. YAML scalars arrive as text, so that only the key's type decid
 import math
 import os
 import re
+import reprlib
 from typing import Any, Callable, Dict, List, Optional
 
 from pipestages.errors import UserError, suggest
@@ -102,6 +103,14 @@ def integer(minimum: Optional[int] = None, maximum: Optional[int] = None) -> Val
         return whole
 
     return convert
+
+
+def checked(name: str, value: Any, value_type: ValueType) -> Any:
+    """`value` as `value_type` reads it. Raises UserError, which calls it `name`, if the type refuses it."""
+    try:
+        return value_type(value)
+    except ValueError as error:
+        raise UserError(f"{name} is {reprlib.repr(value)}: {str(error).rstrip('.')}.") from None
 
 
 def whole_number(name: str, value: Any, minimum: int, maximum: Optional[int] = None) -> int:

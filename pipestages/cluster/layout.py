@@ -122,10 +122,7 @@ def _first_slurm_port() -> int:
     """By default it follows from the job step, so that steps which share a node seldom meet."""
     step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
     port = os.environ.get("PIPESTAGES_PORT") or 10000 + 64 * (zlib.crc32(step.encode()) % 256)
-    try:
-        return values.integer(1, 65535)(port)
-    except ValueError as error:
-        raise UserError(f"PIPESTAGES_PORT is {port!r}: {error}.") from None
+    return values.checked("PIPESTAGES_PORT", port, values.integer(1, 65535))
 
 
 def _tasks(jobs: Dict[str, Any], source: str) -> Tuple[Task, ...]:

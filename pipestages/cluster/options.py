@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from typing import Any, Dict
 
 from pipestages.base import values
-from pipestages.errors import UserError
 
 SECONDS = values.number(1, 10**6)
 _TYPES = {"worker_timeout": SECONDS, "start_timeout": SECONDS, "trusted_network": values.boolean}
@@ -37,14 +36,10 @@ class ClusterOptions:
 
 
 def _read(name: str, value: Any) -> Any:
-    source = name
-    if value is None:
-        source = _variable(name)
-        value = os.environ.get(source, "").strip() or None
-    try:
-        return None if value is None else _TYPES[name](value)
-    except ValueError as error:
-        raise UserError(f"{source} is {value!r}: {error}.") from None
+    if value is not None:
+        return values.checked(name, value, _TYPES[name])
+    text = os.environ.get(_variable(name), "").strip()
+    return values.checked(_variable(name), text, _TYPES[name]) if text else None
 
 
 def _variable(name: str) -> str:

@@ -1,6 +1,5 @@
 """`Kernels`: how the engine runs a pipeline's ops. It changes speed and rounding, and nothing else."""
 
-import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Any, Dict, Mapping, Optional
@@ -45,10 +44,7 @@ class Kernels:
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
-            try:
-                object.__setattr__(self, name, _FIELDS[name](value))
-            except ValueError as error:
-                raise UserError(f"In kernels, {name} is {value!r}: {str(error).rstrip('.')}.") from None
+            object.__setattr__(self, name, values.checked(f"In kernels, {name}", value, _FIELDS[name]))
 
     @classmethod
     def parse(cls, value: object) -> "Kernels":
@@ -78,7 +74,7 @@ class Kernels:
 
     def given(self) -> Dict[str, Any]:
         """The fields that are not None, by name."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.given().items())

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Optional, Union
 
 import yaml
 
+from pipestages.base.documents import read_mapping
 from pipestages.base.files import PathLike, atomic_write
 from pipestages.errors import UserError, suggest
-from pipestages.precision.reading import FORMAT_VERSION, arguments_of, read_settings
+from pipestages.precision.reading import FORMAT_VERSION, arguments_of
 from pipestages.precision.settings import DTYPES, Settings
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class PrecisionPolicy(Settings):
         Args:
             path: a JSON or YAML file, which may be Habana's gaudi_config.json, or the folder that holds that one.
         """
-        settings = read_settings(Path(path))
+        settings = read_mapping(Path(path, "gaudi_config.json") if os.path.isdir(path) else Path(path))
         try:
             return cls(**arguments_of(settings, Path(path).parent))
         except UserError as error:

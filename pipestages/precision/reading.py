@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Mapping
 
 from pipestages.base import values
-from pipestages.base.documents import MAX_BYTES, normal_spelling, read_mapping
+from pipestages.base.documents import MAX_BYTES, normal_spelling
 from pipestages.base.files import read_text
 from pipestages.errors import UserError, suggest
 from pipestages.precision import gaudi, op_lists
@@ -20,11 +20,6 @@ _TYPES: Dict[str, values.ValueType] = {
     **{name + "_file": values.path for name in _LISTS},
     **dict.fromkeys((gaudi.AUTOCAST, *gaudi.SWITCHES, *gaudi.SWITCHES.values()), values.boolean),
 }
-
-
-def read_settings(path: Path) -> Dict[str, Any]:
-    """The settings in a JSON or YAML file, or in a folder's gaudi_config.json."""
-    return read_mapping(path / "gaudi_config.json" if path.is_dir() else path)
 
 
 def arguments_of(raw: Mapping[Any, Any], folder: Path) -> Dict[str, Any]:
@@ -55,15 +50,8 @@ def _typed(raw: Mapping[Any, Any]) -> Dict[str, Any]:
         if name not in _TYPES and name not in gaudi.BOOKKEEPING:
             raise UserError(f"A precision policy has no key {reprlib.repr(spelt)}.{suggest(name, _TYPES)}")
         if name in _TYPES and value is not None and value != "":
-            _put(settings, name, _converted(name, value))
+            _put(settings, name, values.checked(name, value, _TYPES[name]))
     return settings
-
-
-def _converted(name: str, value: Any) -> Any:
-    try:
-        return _TYPES[name](value)
-    except ValueError as error:
-        raise UserError(f"{name} is {reprlib.repr(value)}: {error}.") from None
 
 
 def _put(settings: Dict[str, Any], name: str, value: Any) -> None:
