@@ -58,12 +58,13 @@ def _call(keywords: Dict[str, Any], count: Any, *inputs: Any) -> tf.Operation:
 
 def _check_release(spec: PipelineSpec) -> None:
     """Refuse what no keyword stands for, and an older release would misread."""
-    if not sdk.has_concurrent_stages():
+    if not sdk.takes("pipeline", "outfeed_mask"):  # it came in 2.2, as these two did
         if any(stage.concurrent for stage in spec.stages):
             raise sdk.refusal("concurrent stages", "2.2", "Make each function a stage")
         if any(ALL_DEVICES in stage.devices for stage in spec.stages):
             raise sdk.refusal(f"{ALL_DEVICES} in device_mapping", "2.2", "Map the stage to one IPU")
-    if not isinstance(spec.count, int) and not sdk.has_tensor_counts():
+    # The only mark that 2.3 left on a signature is this option.
+    if not isinstance(spec.count, int) and not sdk.takes("PipelineStageOptions", "slice_options"):
         raise sdk.refusal("a tensor as gradient_accumulation_count", "2.3", "Give a number")
 
 

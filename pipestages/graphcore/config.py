@@ -5,6 +5,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Sequence, Tuple
 
+from pipestages.core.plain import as_list
 from pipestages.errors import UserError
 from pipestages.graphcore import sdk
 
@@ -25,10 +26,6 @@ class Summary:
         if self.counts is None:
             return None
         return self.counts[ordinal] if ordinal < len(self.counts) else 0
-
-
-def _as_given(value: Any) -> Any:
-    return value
 
 
 def _rounding(is_on: bool) -> Any:
@@ -52,7 +49,7 @@ class _Setting(NamedTuple):
     """Where a config key goes in an `IPUConfig`. A dict is merged into the one that is there."""
 
     paths: str
-    convert: Callable[[Any], Any] = _as_given
+    convert: Callable[[Any], Any] = lambda value: value
 
 
 _BUFFER = "optimizations.maximum_{}_buffer_size"
@@ -104,7 +101,7 @@ def apply_options(options: Any) -> None:
 
 def summarise(options: Any) -> Summary:
     if hasattr(options, "configure_ipu_system"):
-        counts = _listed(_read(options, "auto_select_ipus")) or [None] * len(_listed(_read(options, "select_ipus")))
+        counts = as_list(_read(options, "auto_select_ipus")) or [None] * len(as_list(_read(options, "select_ipus")))
         return Summary(tuple(counts), _read(options, "allow_recompute"), bool(_read(options, "io_tiles.num_io_tiles")))
     if not hasattr(options, "device_config") and sdk.find("create_ipu_config") is None:
         raise TypeError(f"The IPUs' options must be an IPUConfig, not {type(options).__name__}.")
@@ -158,7 +155,3 @@ def _assign(options: Any, path: str, value: Any) -> None:
     group = functools.reduce(getattr, groups, options)
     before = getattr(group, name)
     setattr(group, name, {**before, **value} if isinstance(value, dict) else value)
-
-
-def _listed(selection: Any) -> list:
-    return list(selection) if isinstance(selection, (list, tuple)) else [] if selection is None else [selection]

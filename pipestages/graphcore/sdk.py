@@ -97,16 +97,6 @@ def refusal(option: str, release: str, way_out: str = "Leave it out") -> UserErr
     return UserError(f"The installed Graphcore SDK cannot honour {option}. {way_out}, or use SDK {release} or later.")
 
 
-def has_concurrent_stages() -> bool:
-    """Whether the SDK has concurrent stages. They came in 2.2, with the mapping entry for all devices."""
-    return takes("pipeline", "outfeed_mask")
-
-
-def has_tensor_counts() -> bool:
-    """Whether the count may be a tensor. That came in 2.3, whose only mark on a signature is this option."""
-    return takes("PipelineStageOptions", "slice_options")
-
-
 def queues_need_replicas() -> bool:
     """Up to 2.0, a queue has to be told the number of replicas. 2.1 keeps the parameter, but with no default count."""
     parameter = parameters(get("IPUOutfeedQueue")).get("replication_factor")

@@ -5,8 +5,8 @@ from typing import Any, Iterator, List
 
 from pipestages.base.notices import report_once
 from pipestages.core.spec import PipelineSpec, StageFunction
+from pipestages.graph.effects import nodes_within
 from pipestages.portability.finding import listed, refuse
-from pipestages.portability.operations import op_types
 from pipestages.portability.values import output_findings, write_finding
 from pipestages.tfcompat import tf
 
@@ -34,7 +34,7 @@ def refusing_writes(title: str) -> Iterator[None]:
         for op in graph.get_operations()[first:]
         if any(tensor.dtype == tf.resource for tensor in op.inputs)
         and op not in initializers
-        and any(kind.startswith(_WRITES) for kind in op_types(graph, op.node_def))
+        and any(node.op.startswith(_WRITES) for node in nodes_within(graph, op.node_def))
     ]
     refuse([write_finding(title, f"variables, in {listed(writes)}")] if writes else [])
 

@@ -102,18 +102,15 @@ def require(need: Need) -> None:
 def _prepare(graph: tf.Graph) -> None:
     needs = graph.get_collection(_NEEDS)
     _meet(needs)
-    if graph.seed is not None:
-        _seed(graph.seed, sorted({need.ordinal for need in needs}))
-
-
-def _seed(seed: int, ordinals: List[int]) -> None:
+    if graph.seed is None:
+        return
     if sdk.find("reset_ipu_seed") is None:
         report_once("The installed Graphcore SDK has no reset_ipu_seed, so the graph's seed does not reach the IPUs.")
         return
     identical = any(_state().settings.get(key) for key in _SEEDING) or None
-    for ordinal in ordinals:
+    for ordinal in sorted({need.ordinal for need in needs}):
         device = f"/device:IPU:{ordinal}" if ordinal else None
-        sdk.call("reset_ipu_seed", seed=seed, device=device, experimental_identical_replicas=identical)
+        sdk.call("reset_ipu_seed", seed=graph.seed, device=device, experimental_identical_replicas=identical)
 
 
 def _meet(needs: List[Need]) -> None:

@@ -21,7 +21,8 @@ LOSS_WEIGHT = Finding(
 
 def spec_findings(spec: PipelineSpec, io_tiles: bool = False) -> List[Finding]:
     """The findings that need no trace of a stage. `io_tiles` says whether the IPUs set tiles aside for feeds."""
-    findings = [*_engine_options(spec), *_layout(spec), *_batch_serialization(spec)]
+    options = [Finding("engine_option", message) for message in _engine_options(spec)]
+    findings = [*_schedule(spec), *options, *_layout(spec), *_batch_serialization(spec)]
     if spec.schedule in _SCHEDULES:
         findings += [*_count(spec, io_tiles), *_recomputation(spec)]
     return findings
@@ -57,30 +58,29 @@ def _schedule_name(spec: PipelineSpec) -> str:
     return spec.schedule.name if isinstance(spec.schedule, PipelineSchedule) else "a table of your own"
 
 
-def _engine_options(spec: PipelineSpec) -> Iterator[Finding]:
+def _schedule(spec: PipelineSpec) -> Iterator[Finding]:
     if spec.schedule not in _SCHEDULES:
         yield Finding(
             "schedule",
             f"pipeline_schedule is {_schedule_name(spec)}, but IPUs have only Grouped, Interleaved and Sequential. "
             "Use Grouped, which takes any device_mapping; the results are the same.",
         )
+
+
+def _engine_options(spec: PipelineSpec) -> Iterator[str]:
     if spec.devices is not None:
-        yield Finding(
-            "engine_option", "devices is for the engine. On IPUs, place the stages with device_mapping alone."
-        )
+        yield "devices is for the engine. On IPUs, place the stages with device_mapping alone."
     if spec.training and spec.training.merged > 1:
-        yield Finding("engine_option", "merge_weight_gradients is for the engine. Leave it at 1.")
+        yield "merge_weight_gradients is for the engine. Leave it at 1."
     if spec.jit is not None:
-        yield Finding("engine_option", "jit is for the engine; an IPU compiles everything. Leave it at None.")
+        yield "jit is for the engine; an IPU compiles everything. Leave it at None."
     for name in ("kernels", "expected_steps"):
         if getattr(spec, name) is not None:
-            yield Finding("engine_option", f"{name} is for the engine's choice of kernels. Leave it at None.")
+            yield f"{name} is for the engine's choice of kernels. Leave it at None."
     if len(set(spec.recomputation.stages)) > 1:
-        yield Finding(
-            "engine_option", "recompute differs between stages, but IPUs have one switch. Give True or False."
-        )
+        yield "recompute differs between stages, but IPUs have one switch. Give True or False."
     if spec.training and spec.training.optimizer_stage:
-        yield Finding("engine_option", "optimizer_stage is older than SDK 1.2. Use optimizer_function.")
+        yield "optimizer_stage is older than SDK 1.2. Use optimizer_function."
 
 
 def _layout(spec: PipelineSpec) -> Iterator[Finding]:

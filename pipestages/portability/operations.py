@@ -1,12 +1,12 @@
 """Ops that an IPU cannot compile, or that behave otherwise on it."""
 
-from typing import Dict, Iterator, List, Set
+from typing import Dict, Iterator, List
 
-from pipestages import tfcompat
 from pipestages.engine import Dataflow, Phase
-from pipestages.graph.effects import LOOPS, STATELESS_FORMS, called_functions
+from pipestages.graph.effects import LOOPS, STATELESS_FORMS, nodes_within
+from pipestages.graph.walking import in_order
 from pipestages.portability.finding import Finding, listed
-from pipestages.tfcompat import NodeDef, tf
+from pipestages.tfcompat import tf
 
 _SHAPED_BY_VALUES = {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition", "ListDiff", "Bincount"}
 # These need their sizes when the program is compiled.
@@ -40,18 +40,8 @@ def operation_findings(flow: Dataflow, trains: bool) -> Iterator[Finding]:
             yield Finding(kind, f"In {title}: {_ADVICE[kind].format(listed(found))}", refused=kind not in _STILL_RUNS)
 
 
-def op_types(graph: tf.Graph, node: NodeDef) -> Set[str]:
-    """The type of `node`, and those of all the ops in the functions that it calls."""
-    types = {node.op}
-    for name in [node.op] + [function.name for function in called_functions(node)]:
-        definition = tfcompat.function_definition(graph, name)
-        for inner in () if definition is None else definition.node_def:
-            types |= op_types(graph, inner)
-    return types
-
-
 def _kinds(op: tf.Operation, flow: Dataflow, trains: bool) -> List[str]:
-    types, phase = op_types(op.graph, op.node_def), flow.trace.origins[op].phase
+    types, phase = {node.op for node in nodes_within(op.graph, op.node_def)}, flow.trace.origins[op].phase
     is_loop = op.type in LOOPS and phase is Phase.FORWARD
     applies = {
         # Gradients only repeat the shapes and types of the stages, and the engine adds ops of its own among them.
@@ -71,10 +61,6 @@ def _sized_by_data(op: tf.Operation, flow: Dataflow) -> bool:
     if op.type not in _SHAPED_BY_ARGUMENTS or op.outputs[0].shape.is_fully_defined():
         return False
     sizes = {"Range": slice(None), "Fill": slice(1), "OneHot": slice(1, 2), "Slice": slice(2, 3)}
-    pending, seen = list(op.inputs)[sizes.get(op.type, slice(1, None))], set()
-    while pending:
-        tensor = pending.pop()
-        if tensor not in seen and tensor.op.type not in _SHAPE_ONLY:
-            seen.add(tensor)
-            pending += tensor.op.inputs
-    return not seen.isdisjoint(flow.trace.elements)
+    makers = [tensor.op for tensor in list(op.inputs)[sizes.get(op.type, slice(1, None))]]
+    deciding = in_order(makers, lambda one: [] if one.type in _SHAPE_ONLY else [tensor.op for tensor in one.inputs])
+    return any(element.op in deciding for element in flow.trace.elements)

@@ -7,10 +7,11 @@ so a tensor that Python code still holds is never wrong. User code sees float32 
 the twins and the casts like any other ops.
 """
 
-from typing import Any, Dict, Iterable, List, Set
+from typing import Any, Dict, List, Set
 
 from pipestages import tfcompat
 from pipestages.base.notices import report_once
+from pipestages.graph.effects import nodes_within
 from pipestages.precision import exemptions, op_lists, retyping
 from pipestages.precision.settings import Settings
 from pipestages.tfcompat import is_tensor, nest, tf
@@ -43,7 +44,7 @@ class Autocast:
         retyping.check_platform(self.dtype)
         keepers, made = exemptions.state_keepers(ops), {}
         for op in ops:
-            self.redirect(op)
+            retyping.redirect(op, self.replacements)
             if op.type in _IDENTITIES:  # they may carry a custom gradient or a mark, so they stay as they are
                 self.rounded.update(after for before, after in zip(op.inputs, op.outputs) if before in self.rounded)
             elif op not in keepers and self._goes_low(op):
@@ -55,11 +56,6 @@ class Autocast:
     def converted(self, structure: Any) -> Any:
         """`structure` with the tensors that have taken the place of its own."""
         return nest.map_structure(lambda x: self.replacements.get(x, x) if is_tensor(x) else x, structure)
-
-    def redirect(self, op: tf.Operation) -> None:
-        for index, tensor in enumerate(list(op.inputs)):
-            if tensor in self.replacements:
-                tfcompat.replace_input(op, index, self.replacements[tensor])
 
     def _goes_low(self, op: tf.Operation) -> bool:
         name = op_lists.family(op.type)
@@ -103,7 +99,9 @@ class Autocast:
 
     def _report_unreached(self, ops: List[tf.Operation]) -> None:
         nested = {op.type for op in ops if tfcompat.in_v1_control_flow(op)}
-        nested.update(kind for op in ops for kind in _types_called(op.graph, op.node_def))
+        for op in ops:
+            _, *inner = nodes_within(op.graph, op.node_def)
+            nested.update(node.op for node in inner)
         names = sorted(self._listed.intersection(map(op_lists.family, nested)))
         if names:
             report_once(
@@ -123,12 +121,3 @@ def _takes_any_type(tensor: tf.Tensor) -> bool:
         return _takes_any_type(op.inputs[0])
     is_mask = op.type == "Cast" and op.inputs[0].dtype == tf.bool
     return is_mask or op.type in ("Const", "ReadVariableOp", "VariableV2")
-
-
-def _types_called(graph: tf.Graph, node: tfcompat.NodeDef) -> Iterable[str]:
-    for value in node.attr.values():
-        for function in [value.func] if value.HasField("func") else value.list.func:
-            definition = tfcompat.function_definition(graph, function.name)
-            for inner in () if definition is None else definition.node_def:
-                yield inner.op
-                yield from _types_called(graph, inner)

@@ -13,7 +13,7 @@ _SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike")
 
 def mend(autocast: Autocast, ops: List[tf.Operation]) -> None:
     for op in ops:
-        autocast.redirect(op)  # a custom gradient holds on to tensors from before the conversion
+        retyping.redirect(op, autocast.replacements)  # a custom gradient holds on to the unconverted tensors
     _cast_again(autocast, [op for op in ops if op.type not in _SHAPES and not tfcompat.in_v1_control_flow(op)])
     for op in ops:
         if op.type in _SUMS and op.outputs[0].dtype == autocast.dtype and not tfcompat.in_v1_control_flow(op):
@@ -30,11 +30,10 @@ def _cast_again(autocast: Autocast, ops: List[tf.Operation]) -> None:
     repeated = is_wide.union(low for low in narrowed if low.op.inputs[0] in needed)
     casts: Dict[tf.Tensor, tf.Tensor] = {}
     for op in ops:
-        for index, tensor in enumerate(list(op.inputs)):
-            if tensor in repeated:
-                if tensor not in casts:
-                    casts[tensor] = retyping.cast_for(op, tensor.op.inputs[0], tensor.dtype)
-                tfcompat.replace_input(op, index, casts[tensor])
+        for tensor in op.inputs:
+            if tensor in repeated and tensor not in casts:
+                casts[tensor] = retyping.cast_for(op, tensor.op.inputs[0], tensor.dtype)
+        retyping.redirect(op, casts)
 
 
 def _add_in_float32(op: tf.Operation) -> None:
@@ -43,6 +42,4 @@ def _add_in_float32(op: tf.Operation) -> None:
     twin = retyping.retyped(op, tf.float32, [retyping.cast_for(op, values, tf.float32), *rest])
     new = retyping.cast_for(op, twin.outputs[0], old.dtype)
     for consumer in old.consumers():
-        for index, tensor in enumerate(list(consumer.inputs)):
-            if tensor is old:
-                tfcompat.replace_input(consumer, index, new)
+        retyping.redirect(consumer, {old: new})

@@ -5,6 +5,7 @@ from typing import Callable, Iterable, List, Set
 import numpy as np
 
 from pipestages import tfcompat
+from pipestages.graph.walking import in_order
 from pipestages.tfcompat import tf
 
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp")
@@ -53,13 +54,7 @@ def _is_variable(tensor: tf.Tensor) -> bool:
 def _reached(
     starts: Iterable[tf.Operation], step: Callable[[tf.Operation], List[tf.Operation]], among: Set[tf.Operation]
 ) -> Set[tf.Operation]:
-    found = among.intersection(starts)
-    pending = list(found)
-    while pending:
-        new = among.intersection(step(pending.pop())) - found
-        found |= new
-        pending += new
-    return found
+    return set(in_order(among.intersection(starts), lambda op: [other for other in step(op) if other in among]))
 
 
 def _sources(op: tf.Operation) -> List[tf.Operation]:

@@ -1,7 +1,7 @@
 """The names of ops that steer autocast. A name stands for every version of its op: `Add` is also `AddV2`."""
 
 import re
-from typing import Iterable, Tuple
+from typing import Tuple
 
 from pipestages.errors import UserError, suggest
 
@@ -30,12 +30,8 @@ def family(op_type: str) -> str:
     return re.sub(r"[Vv]\d$", "", op_type)
 
 
-def checked(names: Iterable[str], key: str) -> Tuple[str, ...]:
-    """`names` as TensorFlow spells them, without versions or repeats, in order."""
-    return tuple(sorted({spelling(name, key) for name in names}))
-
-
 def spelling(name: str, where: str) -> str:
+    """`name` as TensorFlow spells it, without its version."""
     wanted = family(name.strip()).lower()
     known = {common.lower(): common for common in _COMMON}
     if wanted not in known:  # only a rare op is worth the wait for TensorFlow

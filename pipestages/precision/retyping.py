@@ -1,7 +1,7 @@
 """Makes an op again in another type, and knows when TensorFlow could not run the result."""
 
 import contextlib
-from typing import Any, Iterator, List, Optional, Sequence
+from typing import Any, Iterator, List, Mapping, Optional, Sequence
 
 from pipestages import tfcompat
 from pipestages.base.notices import report_once
@@ -38,6 +38,13 @@ def cast_for(op: tf.Operation, tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """A cast of `tensor` on the device of `op`."""
     with _beside(op):
         return tf.raw_ops.Cast(x=tensor, DstT=dtype, name=f"{op.name}/to_{dtype.name}")
+
+
+def redirect(op: tf.Operation, replacements: Mapping[tf.Tensor, tf.Tensor]) -> None:
+    """Make `op` take the replacement of each input that has one."""
+    for index, tensor in enumerate(list(op.inputs)):
+        if tensor in replacements:
+            tfcompat.replace_input(op, index, replacements[tensor])
 
 
 def check_platform(dtype: tf.DType) -> None:

@@ -61,4 +61,4 @@ def _given_list(policy: Settings, key: str) -> Optional[Tuple[str, ...]]:
         return None
     if isinstance(names, str) or not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
         raise UserError(f"{key} must be a list of the names of ops, not {reprlib.repr(names)}.")
-    return op_lists.checked(names, key)
+    return tuple(sorted({op_lists.spelling(name, key) for name in names}))

@@ -73,11 +73,9 @@ def _with_loss_scale(optimizer: tf.train.Optimizer) -> tf.train.Optimizer:
 
 
 def _check_gradients_untouched(optimizer: tf.train.Optimizer) -> None:
+    inherited = (tf.train.Optimizer.compute_gradients, OptimizerWrapper.compute_gradients)
     for link in optimizers_in(optimizer):
-        if type(link).compute_gradients not in (
-            tf.train.Optimizer.compute_gradients,
-            OptimizerWrapper.compute_gradients,
-        ):
+        if type(link).compute_gradients not in inherited:
             raise UserError(
                 f"float16 needs loss scaling, but {type(link).__name__} has a compute_gradients of its own, which "
                 "would see scaled gradients. Move that work to apply_gradients; or, if the scale does it no harm, "
