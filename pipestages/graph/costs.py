@@ -1,6 +1,6 @@
 """Estimates of an op's arithmetic and bytes, from its shapes alone. An unknown dimension counts as 1."""
 
-from typing import List
+from typing import List, Optional, Sequence
 
 import numpy as np
 
@@ -24,10 +24,10 @@ def arithmetic(op: tf.Operation) -> float:
     return 2.0 * summed * np.prod(dimensions(op.outputs[0]), dtype=float)
 
 
-def size(tensor: tf.Tensor) -> int:
-    """In bytes. Strings and handles count as nothing."""
+def size(tensor: tf.Tensor, shape: Optional[Sequence[int]] = None) -> int:
+    """In bytes, with `shape` if a run has shown it. Strings and handles count as nothing."""
     is_plain = tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool
-    return int(np.prod(dimensions(tensor), dtype=float)) * tensor.dtype.size if is_plain else 0
+    return int(np.prod(shape or dimensions(tensor), dtype=float)) * tensor.dtype.size if is_plain else 0
 
 
 def dimensions(tensor: tf.Tensor) -> List[int]:

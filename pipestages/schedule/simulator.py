@@ -28,9 +28,8 @@ class Costs:
         Args:
             kind: its kind. BW takes the times of B and W together.
         """
-        if kind is Kind.BW:
-            return self.input_gradient + self.weight_gradient
-        return {Kind.F: self.forward, Kind.B: self.input_gradient, Kind.W: self.weight_gradient}[kind]
+        b, w = self.input_gradient, self.weight_gradient
+        return {Kind.F: self.forward, Kind.B: b, Kind.W: w, Kind.BW: b + w}[kind]
 
 
 @dataclass(frozen=True)
@@ -84,9 +83,11 @@ def simulate(schedule: Schedule, costs: Union[Costs, Sequence[Costs], None] = No
         spans[action] = (start, free[device])
         ended.update((part, free[device]) for part in action.parts())
     own = [[a for a in schedule.devices[devices[stage]] if a.stage == stage] for stage in range(len(devices))]
-    stashes = [tuple(_peak(actions) * schedule.trains for actions in lists) for lists in (own, schedule.devices)]
+    stashes = [tuple(most_open(actions) * schedule.trains for actions in lists) for lists in (own, schedule.devices)]
     return Simulation(spans, max(free), max(free) - max(busy), *stashes)
 
 
-def _peak(actions: Iterable[Action]) -> int:
-    return max(itertools.accumulate({Kind.F: 1, Kind.B: 0}.get(action.kind, -1) for action in actions), default=0)
+def most_open(actions: Iterable[Action], opening: Kind = Kind.F) -> int:
+    """The most micro-batches that are at once between an action of the kind `opening` and their W."""
+    changes = ((action.kind is opening) - (action.kind in (Kind.W, Kind.BW)) for action in actions)
+    return max(itertools.accumulate(changes), default=0)

@@ -4,6 +4,7 @@ from typing import Dict, Iterable, List, Mapping, Optional, Sequence, Set, Tuple
 
 import numpy as np
 
+from pipestages.graph import costs
 from pipestages.planner.search.plans import LayerCost
 from pipestages.tfcompat import tf
 
@@ -37,11 +38,7 @@ class Footprint:
         return tuple(sorted({tuple(sorted(users)) for users in self._users.values() if len(users) > 1}))
 
     def size(self, tensor: tf.Tensor) -> int:
-        if not (tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool):
-            return 0
-        known = [size or 1 for size in tensor.shape.as_list()] if tensor.shape.ndims else []
-        shape = known if tensor.shape.is_fully_defined() else self._shapes.get(tensor.name, known)
-        return tensor.dtype.size * int(np.prod(shape, dtype=np.int64))
+        return costs.size(tensor, None if tensor.shape.is_fully_defined() else self._shapes.get(tensor.name))
 
     def layers(
         self, names: Sequence[str], times: Sequence[Sequence[float]], stashed: Iterable[tf.Tensor], copies: float

@@ -1,6 +1,6 @@
 """The planner's input and output: the costs of layers, and a plan with its predicted time and memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Dict, Optional, Sequence, Tuple
 
 import numpy as np
@@ -161,16 +161,8 @@ def size_text(size: float) -> str:
 
 
 def _stage(layers: Sequence[LayerCost], held: PeakCounts, recompute: bool) -> LayerCost:
-    def total(field: str) -> Any:
-        return sum(getattr(layer, field) for layer in layers)
-
-    return LayerCost(
-        name=layers[0].name,
-        forward=total("forward"),
-        backward=total("backward") + recompute * total("forward"),
-        stash=peak_stash(total("stash"), layers[0].boundary, held, recompute),
-        boundary=layers[0].boundary,
-        state=total("state"),
-        parameters=total("parameters"),
-        weight_gradient=total("weight_gradient"),
-    )
+    summed = ("forward", "backward", "weight_gradient", "stash", "state", "parameters")
+    sums: Dict[str, Any] = {field: sum(getattr(layer, field) for layer in layers) for field in summed}
+    whole = replace(layers[0], **sums)
+    stash = peak_stash(whole.stash, whole.boundary, held, recompute)
+    return replace(whole, backward=whole.backward + recompute * whole.forward, stash=stash)

@@ -1,13 +1,13 @@
 """A fast simulator for the search: the step times of many sets of costs at once, and each stage's peak stash."""
 
 import functools
-import itertools
 from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
 from pipestages.schedule.actions import Action, Kind
 from pipestages.schedule.rules import PipelineSchedule, build_schedule
+from pipestages.schedule.simulator import most_open
 from pipestages.schedule.validator import execution_order, needs
 
 LONGEST = 512  # micro-batches; a longer step only repeats its steady state
@@ -34,8 +34,8 @@ def peak_counts(schedule: PipelineSchedule, devices: Sequence[int], count: int) 
     if schedule is PipelineSchedule.ZeroBubble:
         return [PeakCounts(min(places[-1] + 1, count), min(place + 1, count)) for place in places]
     actions = _schedule(schedule, tuple(devices), min(count, 4 * len(devices))).devices
-    kinds = [[one.kind for one in actions[device] if one.stage == stage] for stage, device in enumerate(devices)]
-    return [PeakCounts(_most_open(own, Kind.F), max(_most_open(own, Kind.B), 1)) for own in kinds]
+    stages = [[one for one in actions[device] if one.stage == stage] for stage, device in enumerate(devices)]
+    return [PeakCounts(most_open(own), max(most_open(own, Kind.B), 1)) for own in stages]
 
 
 def step_times(
@@ -73,7 +73,3 @@ def _order(schedule: PipelineSchedule, devices: Tuple[int, ...], count: int) -> 
         return [places[need] for need in needs(action, len(devices)) if devices[need.stage] != devices[action.stage]]
 
     return [(action.stage, action.kind, awaited(action)) for action in order]
-
-
-def _most_open(kinds: Sequence[Kind], opening: Kind) -> int:
-    return max(itertools.accumulate((kind is opening) - (kind in (Kind.W, Kind.BW)) for kind in kinds))
