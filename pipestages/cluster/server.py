@@ -1,7 +1,7 @@
 """This process's TensorFlow server."""
 
 import os
-from typing import Any, List, Optional
+from typing import Any, List
 
 from pipestages.base.machine import cores
 from pipestages.base.notices import report_once
@@ -12,9 +12,7 @@ from pipestages.tfcompat import tf
 _servers: List[tf.train.Server] = []  # TensorFlow cannot stop one, so each lives as long as the process
 
 
-def start_server(
-    cluster: Any, job: str, index: int, config: Optional[tf.ConfigProto] = None, trusted_network: bool = False
-) -> tf.train.Server:
+def start_server(cluster: Any, job: str, index: int, trusted_network: bool = False) -> tf.train.Server:
     """Starts one task of `cluster`, a `ClusterSpec` or its dict. If all are on loopback, no other machine gets in."""
     spec = tf.train.ClusterSpec(cluster)
     hosts = {address.rpartition(":")[0] for name in spec.jobs for address in spec.job_tasks(name)}
@@ -25,8 +23,10 @@ def start_server(
     elif not trusted_network:
         report_once(f"Anyone who can reach port {port} can run code as you. Keep the cluster on a trusted network.")
     _bypass_proxies(sorted(hosts))
+    # A server's thread pools are fixed when it starts, whatever its sessions ask for.
+    pools = tf.ConfigProto(intra_op_parallelism_threads=cores(), inter_op_parallelism_threads=max(cores(), 2))
     try:
-        server = tf.distribute.Server(spec, job, index, "grpc", config or server_config(), start=False)
+        server = tf.distribute.Server(spec, job, index, "grpc", pools, start=False)
     except tf.errors.UnknownError:
         raise UserError(f"Cannot listen on port {port}. Is another program, or an earlier run, using it?") from None
     _servers.append(server)
@@ -34,11 +34,6 @@ def start_server(
         confine(port)
     server.start()
     return server
-
-
-def server_config() -> tf.ConfigProto:
-    """A server's thread pools are fixed when it starts, whatever its sessions ask for."""
-    return tf.ConfigProto(intra_op_parallelism_threads=cores(), inter_op_parallelism_threads=max(cores(), 2))
 
 
 def _bypass_proxies(hosts: List[str]) -> None:

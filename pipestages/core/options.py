@@ -1,6 +1,7 @@
 """The enums and small records that `pipeline()` and the queues take."""
 
-from typing import Any, Dict, Optional, Tuple, Union
+from dataclasses import dataclass
+from typing import Any, Dict, Optional, Union
 
 from pipestages.base.enums import Choice
 from pipestages.tfcompat import is_tensor, tf
@@ -51,6 +52,7 @@ class OutfeedMode(Choice):
     LAST = "get_last"
 
 
+@dataclass
 class PipelineStageOptions:
     """Compiler options for one stage on an IPU. The engine only records them.
 
@@ -60,23 +62,18 @@ class PipelineStageOptions:
         slice_options: the same for slices.
     """
 
-    def __init__(
-        self,
-        convolution_options: Optional[Dict[str, str]] = None,
-        matmul_options: Optional[Dict[str, str]] = None,
-        slice_options: Optional[Dict[str, str]] = None,
-    ) -> None:
-        self.convolution_options = dict(_checked("convolution_options", convolution_options, dict))
-        self.matmul_options = dict(_checked("matmul_options", matmul_options, dict))
-        self.slice_options = dict(_checked("slice_options", slice_options, dict))
+    convolution_options: Optional[Dict[str, str]] = None
+    matmul_options: Optional[Dict[str, str]] = None
+    slice_options: Optional[Dict[str, str]] = None
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, PipelineStageOptions) and vars(self) == vars(other)
+    def __post_init__(self) -> None:
+        vars(self).update({name: dict(_checked(name, value, dict)) for name, value in vars(self).items()})
 
     def __repr__(self) -> str:
         return "PipelineStageOptions({})".format(", ".join(f"{k}={v}" for k, v in vars(self).items() if v))
 
 
+@dataclass(eq=False)
 class OptimizerFunctionOutput:
     """The optimizer and the loss, as an `optimizer_function` returns them.
 
@@ -93,23 +90,13 @@ class OptimizerFunctionOutput:
             `sum(weight * loss)`. With None all count alike.
     """
 
-    def __init__(
-        self,
-        opt: tf.train.Optimizer,
-        loss: tf.Tensor,
-        compute_gradients_args: Optional[Tuple[Any, ...]] = None,
-        compute_gradients_kwargs: Optional[Dict[str, Any]] = None,
-        apply_gradients_args: Optional[Tuple[Any, ...]] = None,
-        apply_gradients_kwargs: Optional[Dict[str, Any]] = None,
-        loss_weight: Union[float, tf.Tensor, None] = None,
-    ) -> None:
-        self.opt = opt
-        self.loss = loss
-        self.compute_gradients_args: Any = compute_gradients_args
-        self.compute_gradients_kwargs: Any = compute_gradients_kwargs
-        self.apply_gradients_args: Any = apply_gradients_args
-        self.apply_gradients_kwargs: Any = apply_gradients_kwargs
-        self.loss_weight = loss_weight
+    opt: tf.train.Optimizer
+    loss: tf.Tensor
+    compute_gradients_args: Any = None
+    compute_gradients_kwargs: Any = None
+    apply_gradients_args: Any = None
+    apply_gradients_kwargs: Any = None
+    loss_weight: Union[float, tf.Tensor, None] = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "opt" and not isinstance(value, tf.train.Optimizer):

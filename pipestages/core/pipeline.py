@@ -1,6 +1,5 @@
 """`pipeline()`: checks its arguments once, and hands one frozen description to a back end."""
 
-from dataclasses import replace
 from typing import Any, Dict, Optional, Sequence, Tuple, Union
 
 from pipestages.base.values import whole_number
@@ -155,10 +154,13 @@ def pipeline(
     """
     backend = choose_backend(backend)
     count = spec.checked_count(gradient_accumulation_count, pipeline_depth)
-    training = _training(optimizer_function, optimizer_stage, reduction_method, gradient_accumulation_dtype)
+    merged = whole_number("merge_weight_gradients", merge_weight_gradients, 1)
+    training = _training(optimizer_function, optimizer_stage, reduction_method, gradient_accumulation_dtype, merged)
     if continuous_weight_updates:
         raise NotImplementedError("Continuous weight updates exist on no back end: a step has one update, at its end.")
     serialized = whole_number("batch_serialization_iterations", batch_serialization_iterations, 1)
+    if merged > 1:
+        _check_merging(training, merged, count, serialized)
     stages = spec.checked_stages(computational_stages, device_mapping, one_device=serialized > 1)
     _check_queue("infeed_queue", infeed_queue, InfeedQueue, backend)
     _check_queue("outfeed_queue", outfeed_queue, OutfeedQueue, backend)
@@ -184,7 +186,7 @@ def pipeline(
         infeed=infeed_queue,
         hints=_checked_hints(hints, len(stages)),
         outputs=_checked_outputs(outputs, training),
-        training=_merging(training, merge_weight_gradients, count, serialized),
+        training=training,
         schedule=_schedule(pipeline_schedule, serialized),
         recomputation=spec.Recomputation(
             spec.per_stage_flags("recompute", recompute, len(stages)),
@@ -205,7 +207,7 @@ def pipeline(
         return load_backend(backend).build_pipeline(description)
 
 
-def _training(function: Any, stage: Any, reduction_method: Any, dtype: Any) -> Optional[spec.TrainingSpec]:
+def _training(function: Any, stage: Any, reduction_method: Any, dtype: Any, merged: int) -> Optional[spec.TrainingSpec]:
     if function is None and stage is None:
         return None
     if function is not None and stage is not None:
@@ -218,21 +220,15 @@ def _training(function: Any, stage: Any, reduction_method: Any, dtype: Any) -> O
             "optimizer_stage updates after every micro-batch and accumulates nothing, so reduction_method and "
             "gradient_accumulation_dtype do not apply. Use optimizer_function."
         )
-    return spec.TrainingSpec(function, stage, method, dtype)
+    return spec.TrainingSpec(function, stage, method, dtype, merged)
 
 
-def _merging(
-    training: Optional[spec.TrainingSpec], size: Any, count: Any, serialized: int
-) -> Optional[spec.TrainingSpec]:
-    size = whole_number("merge_weight_gradients", size, 1)
-    if size == 1:
-        return training
+def _check_merging(training: Optional[spec.TrainingSpec], size: int, count: Any, serialized: int) -> None:
     if not (training and training.optimizer_function) or training.reduction_method is ReductionMethod.RUNNING_MEAN:
         raise UserError("merge_weight_gradients needs an optimizer_function, and the reduction SUM or MEAN.")
     if not isinstance(count, int) or count * serialized % size:
         found = count * serialized if isinstance(count, int) else "a tensor"
         raise UserError(f"merge_weight_gradients is {size}, which must divide the count of micro-batches, {found}.")
-    return replace(training, merged=size)
 
 
 def _schedule(schedule: object, batch_serialization_iterations: int) -> Union[PipelineSchedule, Schedule]:

@@ -33,7 +33,7 @@ def by_step(rates: Mapping[Any, float]) -> Schedule:
     Args:
         rates: from a step to the rate that holds from then on. It must have step 0.
     """
-    steps, values = settings.step_table("lr_schedule_by_step", rates, settings.non_negative)
+    steps, values = zip(*settings.step_table("lr_schedule_by_step", rates, settings.non_negative).items())
     return lambda step: values[bisect.bisect_right(steps, step) - 1]
 
 

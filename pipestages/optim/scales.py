@@ -21,8 +21,7 @@ class ScaleByStep:
     scales: Mapping[Any, float]
 
     def __post_init__(self) -> None:
-        steps, scales = settings.step_table("loss_scaling_by_step", self.scales, settings.positive)
-        object.__setattr__(self, "scales", dict(zip(steps, scales)))
+        object.__setattr__(self, "scales", settings.step_table("loss_scaling_by_step", self.scales, settings.positive))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Checks on the numbers that users give optimizers and schedules. Imports no TensorFlow."""
 
 import math
-from typing import Any, Callable, List, Mapping, Sequence, Tuple
+from typing import Any, Callable, Dict, Mapping, Sequence, Tuple
 
 from pipestages.base.values import whole_number
 from pipestages.errors import UserError
@@ -35,8 +35,8 @@ def fragments(names: Sequence[str]) -> Tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def step_table(name: str, table: Any, check: Callable[[str, Any], float]) -> Tuple[List[int], List[float]]:
-    """The steps of a mapping from step to value, in order, and their values. JSON gives the steps as text."""
+def step_table(name: str, table: Any, check: Callable[[str, Any], float]) -> Dict[int, float]:
+    """A mapping from step to value, checked and in order. JSON gives the steps as text."""
     if not isinstance(table, Mapping):
         raise UserError(f"{name} must map steps to values, such as {{0: 1.0, 500: 0.5}}, not {table!r}.")
     values = {
@@ -46,4 +46,4 @@ def step_table(name: str, table: Any, check: Callable[[str, Any], float]) -> Tup
         raise UserError(f"{name} names one step twice: {list(table)}.")
     if 0 not in values:
         raise UserError(f"{name} must say what holds from step 0, but its steps are {sorted(values)}.")
-    return sorted(values), [values[step] for step in sorted(values)]
+    return dict(sorted(values.items()))
