@@ -3,27 +3,14 @@
 import contextlib
 import functools
 from dataclasses import dataclass, field
-from typing import (
-    Any,
-    Callable,
-    ContextManager,
-    Dict,
-    Iterable,
-    Iterator,
-    Mapping,
-    Optional,
-    Sequence,
-    Tuple,
-    TypeVar,
-    Union,
-)
+from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapping, Optional, Sequence, Tuple, TypeVar
 
 from pipestages.base.layers_per_device import MOST_DEVICES, layer_devices
 from pipestages.base.notices import report_once
 from pipestages.base.values import whole_number
 from pipestages.compose.assignment import Assignment
-from pipestages.compose.layers import Names
-from pipestages.compose.network import Network
+from pipestages.compose.layers import Names, as_names
+from pipestages.compose.network import Network, Outputs
 from pipestages.compose.paths import Path, find, find_layer, replaced
 from pipestages.compose.split_points import START, Call, CallNetwork, SplitPoint
 from pipestages.errors import UserError
@@ -92,9 +79,7 @@ class PipelineMixin:
             ipus_per_replica: the number of devices; None takes the length of `layers_per_ipu`.
         """
         with _swapped_in(self, _cuts(self).swaps):
-            paths = [
-                path for text in ([blocks] if isinstance(blocks, str) else blocks) for path in _members(self, text)
-            ]
+            paths = [path for text in as_names(blocks) for path in _members(self, text)]
         if not paths or len(set(paths)) < len(paths):
             raise UserError(f"blocks must name lists of layers, each once, and not all empty: {blocks!r}.")
         points = [*map(SplitPoint, paths), SplitPoint(paths[-1], after=True)]
@@ -139,7 +124,7 @@ class PipelineMixin:
 
     def pipeline_network(
         self,
-        outputs: Union[Names, Mapping[str, str]],
+        outputs: Outputs,
         head: Optional[Callable[..., Any]] = None,
         inputs: Names = (),
         fields: Names = (),

@@ -10,6 +10,7 @@ from pipestages.errors import UserError, suggest
 from pipestages.tfcompat import nest
 
 Values = Dict[str, Any]
+Outputs = Union[Names, Mapping[str, str]]
 
 
 class Network:
@@ -41,15 +42,14 @@ class Network:
     def __init__(
         self,
         layers: Sequence[Layer],
-        outputs: Union[Names, Mapping[str, str]],
+        outputs: Outputs,
         head: Optional[Callable[..., Any]] = None,
         inputs: Names = (),
         fields: Names = (),
     ) -> None:
         self.layers = tuple(layers)
+        outputs = tuple(outputs) if isinstance(outputs, list) else outputs
         self.outputs: Any = dict(outputs) if isinstance(outputs, Mapping) else outputs
-        if isinstance(outputs, list):
-            self.outputs = tuple(outputs)
         self.head = head if head is None or isinstance(head, Layer) else Layer("head", head)
         self.inputs = as_names(inputs)
         self.fields = as_names(fields)
