@@ -61,7 +61,6 @@ _MODEL = (
     Key("trim_padding", boolean, False, doc="Cut each micro-batch to its longest example; not on IPUs."),
 )
 
-_RECOMPUTATION_MODES = choice("Auto", "RecomputeThenBackpropagate", "RecomputeAndBackpropagateInterleaved")
 _PIPELINE = (
     Key(
         "pipeline_stages",
@@ -76,17 +75,16 @@ _PIPELINE = (
     Key("global_batch_size", integer(1), doc="Examples in a step; it sets `gradient_accumulation_count`."),
     Key(
         "recomputation_mode",
-        _RECOMPUTATION_MODES,
+        choice("Auto", "RecomputeThenBackpropagate", "RecomputeAndBackpropagateInterleaved"),
         role=FREE,
         doc="As for `pipeline()`; unset, interleaved when recomputing under `Grouped` or `Sequential`, else `Auto`.",
     ),
 )
 
-_OPTIMIZERS = choice("sgd", "momentum", "adamw", "mpadamw", "lamb")
 _OPTIMISATION = (
     Key(
         "optimizer",
-        _OPTIMIZERS,
+        choice("sgd", "momentum", "adamw", "mpadamw", "lamb"),
         "adamw",
         aliases=("optimiser",),
         doc="`sgd`, `momentum`, `adamw`, `mpadamw` (the same update) or `lamb`.",

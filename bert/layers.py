@@ -11,7 +11,7 @@ from bert import layout
 from bert.architecture.encoder import bert_layer
 from bert.architecture.groupbert import groupbert_layer
 from bert.architecture.ops import Ops, shape_of
-from bert.keys import GLUE, PRETRAINING, SQUAD
+from bert.keys import PRETRAINING, SQUAD
 from bert.settings import label_count
 from pipestages.compose import Layer
 from pipestages.run import Config
@@ -27,24 +27,22 @@ class Layers:
         self._config = config
         self._ops = ops
         self._table_blocks = layout.tokens_of(config["pipeline_stages"]).count("emb")
+        self._last = config["num_hidden_layers"] - 1
 
     def in_order(self) -> List[Layer]:
         functions: Dict[str, List[Callable[..., Values]]] = {
             "emb": [functools.partial(self._words, block=block) for block in range(self._table_blocks)],
             "pos": [self._reordered_positions if self._config["static_mask"] else self._positions],
-            "hid": [functools.partial(self._encoder, index=i) for i in range(self._config["num_hidden_layers"] - 1)],
+            "hid": [functools.partial(self._encoder, index=i) for i in range(self._last + 1)],
             "mlm": [functools.partial(self._word_logits, block=block) for block in range(self._table_blocks)],
             "nsp": [self._next_sentence_logits],
             "loc": [self._span_logits],
             "glu": [self._label_logits],
             "glu_reg": [self._label_logits],
         }
-        last: Dict[str, Callable[..., Values]] = {
-            PRETRAINING: self._masked_encoder,
-            SQUAD: self._token_encoder,
-            GLUE: self._summary_encoder,
-        }
-        functions["hid"].append(last[self._config["task"]])
+        task = self._config["task"]
+        if task != SQUAD:  # The other heads read only a few tokens, which spares the last layer most of its work.
+            functions["hid"][-1] = self._masked_encoder if task == PRETRAINING else self._summary_encoder
         stages = self._config["pipeline_stages"]
         pairs = zip(layout.tokens_of(layout.layer_names(stages)), layout.tokens_of(stages))
         return [Layer(name, functions[token].pop(0)) for name, token in pairs]
@@ -82,31 +80,26 @@ class Layers:
     def _encoder(self, hidden: tf.Tensor, mask: tf.Tensor, *, index: int) -> Values:
         return {"hidden": self._encoded(hidden, mask, index)}
 
-    def _token_encoder(self, hidden: tf.Tensor, mask: tf.Tensor) -> Values:
-        return {"hidden": self._final_states(hidden, mask)}
-
     def _summary_encoder(self, hidden: tf.Tensor, mask: tf.Tensor) -> Values:
-        return {"summary": self._final_states(hidden, mask, self._summary_places(mask))}
+        return {"summary": self._encoded(hidden, mask, self._last, self._summary_places(mask))}
 
     def _masked_encoder(self, hidden: tf.Tensor, mask: tf.Tensor, masked_lm_positions: tf.Tensor) -> Values:
         ops, width = self._ops, self._config["hidden_size"]
         places = tf.concat([self._summary_places(mask), tf.cast(masked_lm_positions, tf.int32)], axis=1)
-        states = tf.reshape(self._final_states(hidden, mask, places), shape_of(places) + [width])
+        states = tf.reshape(self._encoded(hidden, mask, self._last, places), shape_of(places) + [width])
         summary, masked = (tf.reshape(part, [-1, width]) for part in tf.split(states, [1, -1], axis=1))
         if ops.config.use_cls_layer:
             masked = ops.dense(masked, ops.config.hidden_size, "cls/predictions/transform/dense")
             masked = ops.layer_norm(ops.activate(masked, ops.config.hidden_act), "cls/predictions/transform/LayerNorm")
         return {"summary": summary, "masked": masked}
 
-    def _final_states(self, hidden: tf.Tensor, mask: tf.Tensor, places: Optional[tf.Tensor] = None) -> tf.Tensor:
-        """The last encoder layer. A head that reads only the tokens at `places` spares it most of its work."""
-        hidden = self._encoded(hidden, mask, self._config["num_hidden_layers"] - 1, places)
-        return self._ops.layer_norm(hidden, "bert/encoder/LayerNorm") if self._config["groupbert"] else hidden
-
     def _encoded(self, hidden: tf.Tensor, mask: tf.Tensor, index: int, places: Optional[tf.Tensor] = None) -> tf.Tensor:
+        """One encoder layer, for the tokens at `places` or for all. GroupBERT's last is followed by a norm."""
+        ops, groupbert = self._ops, self._config["groupbert"]
         with tf.variable_scope(f"bert/encoder/layer_{index}"):
-            hidden = (groupbert_layer if self._config["groupbert"] else bert_layer)(self._ops, hidden, mask, places)
-        return ps.recomputation_checkpoint(hidden) if self._ops.is_training else hidden
+            hidden = (groupbert_layer if groupbert else bert_layer)(ops, hidden, mask, places)
+        hidden = ps.recomputation_checkpoint(hidden) if ops.is_training else hidden
+        return ops.layer_norm(hidden, "bert/encoder/LayerNorm") if groupbert and index == self._last else hidden
 
     def _summary_places(self, mask: tf.Tensor) -> tf.Tensor:
         """Where [CLS] is."""

@@ -60,7 +60,8 @@ class BertModel(Model):
         return self._task.metrics(outputs, folder)
 
     def write_predictions(self, outputs: Arrays, folder: Path) -> Path:
-        return self._task.write_predictions(outputs, folder) or super().write_predictions(outputs, folder)
+        written = None if self.config["generated_data"] else self._task.write_predictions(outputs, folder)
+        return written or super().write_predictions(outputs, folder)
 
     def initial_weights(self, shapes: Shapes) -> Arrays:
         from bert.weights.load import load_weights

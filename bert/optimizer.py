@@ -34,13 +34,8 @@ def _optimizer(config: Config, rate: tf.Tensor) -> tf.train.Optimizer:
         return tf.train.GradientDescentOptimizer(rate)
     if config["optimizer"] == "momentum":
         return tf.train.MomentumOptimizer(rate, config["momentum"])
-    shared = {
-        "beta1": config["beta1"],
-        "beta2": config["beta2"],
-        "epsilon": config["epsilon"],
-        "weight_decay": config["weight_decay_rate"],
-        "debias": config["use_debiasing"],
-    }
+    shared = {name: config[name] for name in ("beta1", "beta2", "epsilon")}
+    shared.update(weight_decay=config["weight_decay_rate"], debias=config["use_debiasing"])
     if config["optimizer"] == "lamb":
         return optim.LAMB(
             rate,

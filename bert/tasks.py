@@ -2,7 +2,7 @@
 
 import abc
 from pathlib import Path
-from typing import Any, Dict, Optional, Sequence, Type
+from typing import Dict, Optional, Sequence, Type
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class Task(abc.ABC):
         """The scores of the evaluation outputs."""
 
     def write_predictions(self, outputs: Arrays, folder: Path) -> Optional[Path]:
-        """Writes the task's own format, if it has one."""
+        """Writes the task's own format, if it has one. The data must be real."""
         return None
 
     @abc.abstractmethod
@@ -60,10 +60,8 @@ class Task(abc.ABC):
         """The examples in the mode's files."""
 
     def _generate(self, mode: Mode) -> data.Source:
-        config = self._config
-        return data.generated(
-            config["task"], self._shape, config["seed"], _GENERATED_EXAMPLES[mode], label_count(config)
-        )
+        config, count = self._config, _GENERATED_EXAMPLES[mode]
+        return data.generated(config["task"], self._shape, config["seed"], count, label_count(config))
 
     def _files(self, mode: Mode) -> Optional[str]:
         return self._config["train_file" if mode is Mode.TRAIN else "predict_file"]
@@ -106,20 +104,16 @@ class Squad(Task):
     def metrics(self, outputs: Arrays, folder: Path) -> Dict[str, float]:
         if self._config["generated_data"]:
             return {}
-        answers = self._write_answers(outputs, folder)
-        return data.squad_metrics(self._questions, answers)
+        answers = self._answers(outputs)
+        data.write_answers(answers, folder, self._config["version_2_with_negative"])
+        return data.squad_metrics(self._windows.questions, answers)
 
     def write_predictions(self, outputs: Arrays, folder: Path) -> Optional[Path]:
-        if self._config["generated_data"]:
-            return None
-        self._write_answers(outputs, folder)
-        return folder / "predictions.json"
+        return data.write_answers(self._answers(outputs), folder, self._config["version_2_with_negative"])
 
-    def _write_answers(self, outputs: Arrays, folder: Path) -> Any:
+    def _answers(self, outputs: Arrays) -> Dict[str, data.Answer]:
         decoding = from_config(data.Decoding, self._config)
-        answers = data.decode_answers(self._windows, outputs["start_logits"], outputs["end_logits"], decoding)
-        data.write_answers(answers, folder, self._config["version_2_with_negative"])
-        return answers
+        return data.decode_answers(self._windows, outputs["start_logits"], outputs["end_logits"], decoding)
 
     def _read(self, mode: Mode) -> Optional[data.Source]:
         config, path = self._config, self._files(mode)
@@ -129,7 +123,7 @@ class Squad(Task):
         tokenizer = load_tokenizer(config)
         windows = data.SquadWindows(questions, tokenizer, self._shape, config["doc_stride"], config["max_query_length"])
         if mode is not Mode.TRAIN:
-            self._questions, self._windows = questions, windows
+            self._windows = windows
         return windows
 
 
@@ -149,10 +143,7 @@ class Glue(Task):
         return {"loss": float(np.mean(outputs["loss"], dtype=np.float64)), **scores}
 
     def write_predictions(self, outputs: Arrays, folder: Path) -> Optional[Path]:
-        if self._config["generated_data"]:
-            return None
-        data.write_glue_predictions(self._rows[Mode.PREDICT], outputs["logits"], folder / "predictions.tsv")
-        return folder / "predictions.tsv"
+        return data.write_glue_predictions(self._rows[Mode.PREDICT], outputs["logits"], folder / "predictions.tsv")
 
     def _read(self, mode: Mode) -> Optional[data.Source]:
         config = self._config

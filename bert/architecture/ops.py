@@ -4,6 +4,7 @@ Activations are matrices with one row per token, [batch * length, width], so tha
 """
 
 import zlib
+from dataclasses import dataclass
 from typing import Any, Callable, List, Optional, Sequence
 
 from bert.architecture import formulas
@@ -28,25 +29,18 @@ def rows_at(x: tf.Tensor, mask: tf.Tensor, places: Optional[tf.Tensor]) -> tf.Te
     return tf.gather(x, tf.reshape(tf.range(batch)[:, None] * length + places, [-1]))
 
 
+@dataclass(frozen=True)
 class Ops:
     """Operations that make their variables under the current variable scope.
 
     They compute in `dtype`. Variables are kept in `weight_dtype`, and cast where they are used.
     """
 
-    def __init__(
-        self,
-        config: BertConfig,
-        is_training: bool,
-        seed: int = 0,
-        dtype: tf.DType = tf.float32,
-        weight_dtype: tf.DType = tf.float32,
-    ) -> None:
-        self.config = config
-        self.is_training = is_training
-        self.dtype = dtype
-        self._seed = seed
-        self._weight_dtype = weight_dtype
+    config: BertConfig
+    is_training: bool
+    seed: int
+    dtype: tf.DType
+    weight_dtype: tf.DType
 
     def table(self, name: str, shape: Sequence[int]) -> tf.Variable:
         """The variable itself: gathering from a cast of it would make its gradient dense."""
@@ -95,11 +89,11 @@ class Ops:
 
     def _variable(self, name: str, shape: Sequence[int], initializer: Any) -> tf.Variable:
         with tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE, auxiliary_name_scope=False):
-            return tf.get_variable(name, shape, self._weight_dtype, initializer, use_resource=True)
+            return tf.get_variable(name, shape, self.weight_dtype, initializer, use_resource=True)
 
     def _seed_of(self, name: str) -> int:
         """TensorFlow's own op seeds count the ops made so far, so they would change with the cuts."""
-        return zlib.crc32(f"{self._seed}/{tf.get_variable_scope().name}/{name}".encode()) >> 1
+        return zlib.crc32(f"{self.seed}/{tf.get_variable_scope().name}/{name}".encode()) >> 1
 
 
 def swish(x: tf.Tensor) -> tf.Tensor:

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Optional, Sequence
 
+from bert.config import from_config
 from bert.data import Masking, Shape, Tokenizer, write_pretraining_records
 from bert.vocabulary import find_vocabulary
 from pipestages.errors import UserError
@@ -51,18 +52,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _write(options: argparse.Namespace) -> None:
-    masking = Masking(options.masked_lm_prob, options.short_seq_prob, options.duplicate_factor, options.seed)
+    masking = from_config(Masking, vars(options))
     vocab_file = find_vocabulary(options.vocab_file)
     if vocab_file is None:
         raise UserError(f"--vocab-file is {options.vocab_file}, and there is no vocabulary there.")
     tokenizer = Tokenizer(vocab_file, not options.cased, options.vocab_size)
-    shape = Shape(
-        options.seq_length,
-        len(tokenizer),
-        options.max_predictions_per_seq,
-        options.static_mask,
-        max_position_embeddings=options.seq_length,
-    )
+    tables = {"vocab_size": len(tokenizer), "max_position_embeddings": options.seq_length}
+    shape = from_config(Shape, {**vars(options), **tables})
     counts = write_pretraining_records(options.text, options.output, tokenizer, shape, masking, options.held_out)
     for split, count in counts.items():
         print(f"{count:,} examples in {os.path.join(options.output, split)}-*.tfrecord")

@@ -21,17 +21,11 @@ _BINDING = (
     "hidden_act", "gelu_approximate", "layer_norm_eps", "do_lower_case",
 )  # fmt: skip
 _ARCHITECTURE = [field.name for field in dataclasses.fields(BertConfig) if "dropout" not in field.name]
-_PUBLISHED_BERT = {
-    "layer_norm_eps": 1e-12,
-    "attention_mask_value": -10000.0,
-    "use_qkv_bias": True,
-    "groupbert": False,
-}
+# A published model that does not state these has the defaults of `BertConfig`, whatever the run's conventions are.
+_IMPLIED = ("layer_norm_eps", "attention_mask_value", "use_qkv_bias", "groupbert", "feed_forward_act")
 _ACTIVATIONS: Dict[str, Dict[str, Any]] = {
     "gelu": {"gelu_approximate": False},
-    "gelu_new": {"hidden_act": "gelu", "gelu_approximate": True},
-    "gelu_fast": {"hidden_act": "gelu", "gelu_approximate": True},
-    "gelu_pytorch_tanh": {"hidden_act": "gelu", "gelu_approximate": True},
+    **{f"gelu_{form}": {"hidden_act": "gelu", "gelu_approximate": True} for form in ("new", "fast", "pytorch_tanh")},
     "silu": {"hidden_act": "swish"},
 }
 
@@ -112,4 +106,4 @@ def _run_settings(source: str) -> Dict[str, Any]:
 
 def _published(config: Mapping[str, Any]) -> Dict[str, Any]:
     stated = {name: config[name] for name in _ARCHITECTURE if config.get(name) is not None}
-    return {**_PUBLISHED_BERT, "feed_forward_act": None, **stated}
+    return {**{name: getattr(BertConfig, name) for name in _IMPLIED}, **stated}

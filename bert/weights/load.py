@@ -1,7 +1,6 @@
 """Fits the tensors of `init_checkpoint` to the graph's variables, or refuses."""
 
 import logging
-import re
 from typing import Dict, List, Sequence
 
 import numpy as np
@@ -17,7 +16,7 @@ from pipestages.run.storage.reading import read_weights
 
 _log = logging.getLogger("pipestages.bert")
 
-_SLOT = re.compile(r"(.*?)(/(?:adam|lamb)_[mv]|/Momentum)?")
+_SLOTS = ("/adam_m", "/adam_v", "/lamb_m", "/lamb_v", "/Momentum")
 _COUNTERS = {"adam_step_counter": ("/adam_m", "/adam_v"), "lamb_step_counter": ("/lamb_m", "/lamb_v")}
 _ENCODER = ("bert/embeddings/", "bert/encoder/")
 _NEVER_PREDICTED = -100.0
@@ -55,9 +54,9 @@ def _by_slot(tensors: Tensors) -> Dict[str, Tensors]:
     """The model's variables under "", and each kind of optimizer slot under its suffix."""
     slots: Dict[str, Tensors] = {"": {}}
     for name, tensor in tensors.items():
-        variable, slot = _SLOT.fullmatch(name).groups("")  # type: ignore[union-attr]
+        slot = next(filter(name.endswith, _SLOTS), "")
         if tensor.ndim:  # Scalars are steps and loss scales, and a new run starts those afresh.
-            slots.setdefault(slot, {})[variable] = tensor
+            slots.setdefault(slot, {})[name[: len(name) - len(slot)]] = tensor
     return slots
 
 
@@ -101,11 +100,8 @@ def _arranged(tensors: Tensors, config: Config, shapes: Shapes, is_moment: bool 
 def _lost(weights: Tensors, config: Config, shapes: Shapes) -> List[str]:
     """Trained tensors that this task would compute with, and that the config has no place for."""
     in_use = (*_ENCODER, "cls/predictions/") if config["task"] == PRETRAINING else _ENCODER
-    lost = [
-        name
-        for name, tensor in weights.items()
-        if name.startswith(in_use) and name not in shapes and not name.endswith("/key/bias") and tensor.any()
-    ]
+    extra = [name for name in weights if name.startswith(in_use) and name not in shapes]
+    lost = [name for name in extra if not name.endswith("/key/bias") and weights[name].any()]
     switches = [key for part, key in _SWITCHES.items() if not config[key] and any(part in name for name in lost)]
     advice = f" (set {' and '.join(switches)} to true)" if switches else ""
     return [f"{_some(lost)} would be lost{advice}"] if lost else []
@@ -115,16 +111,9 @@ def _absent(weights: Tensors, shapes: Shapes) -> List[str]:
     """Variables that would stay random among trained ones. New heads may, and an absent bias is a zero one."""
     was_pretraining = any(name.startswith("cls/seq_relationship/") for name in weights)
     needed = (*_ENCODER, "cls/predictions/transform/") if was_pretraining else _ENCODER
-    absent = [
-        name
-        for name in shapes
-        if name.startswith(needed) and name not in weights and not name.endswith("/bias") and not _is_slot(name)
-    ]
+    missing = [name for name in shapes if name.startswith(needed) and name not in weights]
+    absent = [name for name in missing if not name.endswith(("/bias", *_SLOTS))]
     return [f"{_some(absent)} would stay random"] if absent else []
-
-
-def _is_slot(name: str) -> bool:
-    return bool(_SLOT.fullmatch(name).group(2))  # type: ignore[union-attr]
 
 
 def _some(variables: List[str]) -> str:

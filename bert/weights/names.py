@@ -109,11 +109,8 @@ def _unfused(name: str, tensor: np.ndarray) -> Tensors:
 
 
 def _with_whole_table(tensors: Tensors) -> Tensors:
-    blocks = {}
-    for name in list(tensors):
-        match = re.fullmatch(r"bert/embeddings/s(\d+)/word_embeddings", name)
-        if match:
-            blocks[int(match.group(1))] = tensors.pop(name)
+    matches = [re.fullmatch(r"bert/embeddings/s(\d+)/word_embeddings", name) for name in tensors]
+    blocks = {int(match.group(1)): tensors.pop(match.string) for match in matches if match}
     if blocks:
         numbers = sorted(blocks)
         if numbers != list(range(len(numbers))):

@@ -75,9 +75,8 @@ def write_glue_predictions(rows: GlueRows, logits: np.ndarray, path: PathLike) -
     """
     path, predictions = Path(path), _predictions(rows, logits)
     if rows.task.is_regression:
-        words = [
-            f"{score + 0.0:.3f}" for score in np.clip(predictions, 0, TOP_SCORE)
-        ]  # Adding 0.0 turns -0.0 into 0.0.
+        # Adding 0.0 turns -0.0 into 0.0.
+        words = [f"{score + 0.0:.3f}" for score in np.clip(predictions, 0, TOP_SCORE)]
     else:
         words = [rows.task.labels[number] for number in predictions]
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -47,10 +47,11 @@ class _Row(NamedTuple):
     @property
     def width(self) -> int:
         """The number of cells, without the empty ones that a spreadsheet leaves at the end."""
-        width = len(self.cells)
-        while not self.cells[width - 1]:
-            width -= 1
-        return width
+        return max(number for number, cell in enumerate(self.cells, 1) if cell)
+
+
+# The rows below the header, if there is one; the place of each column; and how many cells a row has.
+_Table = Tuple[List[_Row], List[int], int]
 
 
 def read_glue(task: GlueTask, data_dir: PathLike, split: str) -> GlueRows:
@@ -127,10 +128,7 @@ def _unquote(cell: str) -> str:
     return cell[1:-1].replace('""', '"').strip() if cell.startswith('"') else cell
 
 
-def _locate_columns(
-    rows: List[_Row], columns: Sequence[Column], task: GlueTask, path: Path, is_test: bool
-) -> Tuple[List[_Row], List[int], int]:
-    """The rows below the header, if there is one; the place of each column; and how many cells a row has."""
+def _locate_columns(rows: List[_Row], columns: Sequence[Column], task: GlueTask, path: Path, is_test: bool) -> _Table:
     wanted = [plain_name(column.name) for column in columns]
     for number, row in enumerate(rows[:_HEADER_WITHIN]):
         names = [plain_name(cell) for cell in row.cells]
@@ -142,9 +140,7 @@ def _locate_columns(
     return _columns_by_place(rows, columns, task, path, is_test)
 
 
-def _columns_by_place(
-    rows: List[_Row], columns: Sequence[Column], task: GlueTask, path: Path, is_test: bool
-) -> Tuple[List[_Row], List[int], int]:
+def _columns_by_place(rows: List[_Row], columns: Sequence[Column], task: GlueTask, path: Path, is_test: bool) -> _Table:
     """As `_locate_columns`, for a file without a header or with other names in it."""
     if not rows:
         raise UserError(f"{path} holds no examples.")

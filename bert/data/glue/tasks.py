@@ -55,6 +55,7 @@ def _sentences(first: int, second: int) -> Tuple[Column, Column]:
 
 
 _LAST = Column("label", -1)
+_F1_FIRST = ("f1", "accuracy")
 _ENTAILMENT = ("entailment", "not_entailment")
 _MNLI = GlueTask(
     "mnli",
@@ -66,14 +67,12 @@ _MNLI = GlueTask(
 _TASKS = (
     GlueTask("cola", (Column("sentence", 3, 1),), Column("label", 1), metrics=("matthews_correlation", "accuracy")),
     GlueTask("sst2", (Column("sentence", 0, 1),), Column("label", 1)),
-    GlueTask(
-        "mrpc", (Column("#1 String", 3), Column("#2 String", 4)), Column("Quality", 0), metrics=("f1", "accuracy")
-    ),
+    GlueTask("mrpc", (Column("#1 String", 3), Column("#2 String", 4)), Column("Quality", 0), metrics=_F1_FIRST),
     GlueTask(
         "qqp",
         (Column("question1", 3, 1), Column("question2", 4, 2)),
         Column("is_duplicate", 5),
-        metrics=("f1", "accuracy"),
+        metrics=_F1_FIRST,
         skips_short_rows=True,
     ),
     GlueTask(

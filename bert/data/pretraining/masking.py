@@ -74,10 +74,9 @@ def mask_pairs(
     pairs: Sequence[Pair], symbols: Symbols, shape: Shape, fraction: float, random: np.random.RandomState
 ) -> Arrays:
     """Examples in the layout of `shape`, with `fraction` of their tokens chosen for prediction."""
-    plain_shape = replace(shape, static_mask=False)
     plain = {
         field.name: np.zeros((len(pairs), field.length), np.float32 if field.is_float else np.int32)
-        for field in fields_of(plain_shape)
+        for field in fields_of(replace(shape, static_mask=False))
     }
     for row, (first, second, is_random) in enumerate(pairs):
         ids = np.concatenate([[symbols.cls], first, [symbols.sep], second, [symbols.sep]])

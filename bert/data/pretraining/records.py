@@ -1,8 +1,9 @@
 """Pre-training examples from TFRecord files, in either layout."""
 
+import functools
 import itertools
 import os
-from typing import TYPE_CHECKING, Any, Dict, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Optional, Tuple
 
 import numpy as np
 
@@ -49,7 +50,7 @@ class _RecordSource(Source):
     def __init__(self, patterns: Patterns, shape: Shape) -> None:
         shape.check_pretraining()
         self._files, self._shape = find_files(patterns, "*.tfrecord*"), shape
-        self._counts: Dict[str, int] = {}
+        self._count = functools.lru_cache(maxsize=None)(tfrecord.count_records)
         for file in self._files:
             records = itertools.islice(tfrecord.read_records(file), max(1, _CHECKED_AT_ONCE // len(self._files)))
             for number, record in enumerate(records, 1):
@@ -71,11 +72,6 @@ class _RecordSource(Source):
         from bert.data.pretraining.record_stream import RecordStream
 
         return RecordStream(self._files, [os.path.getsize(file) for file in self._files], fields_of(self._shape))
-
-    def _count(self, file: str) -> int:
-        if file not in self._counts:
-            self._counts[file] = tfrecord.count_records(file)
-        return self._counts[file]
 
     def _locate(self, position: int) -> Tuple[int, int]:
         """The epoch that holds example number `position`, and its place there. Counts no more files than it must."""

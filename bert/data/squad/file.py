@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 from pipestages.base import values
 from pipestages.base.files import PathLike, read_text
@@ -38,25 +38,22 @@ def read_squad(path: PathLike, version_2_with_negative: bool = False, training: 
         version_2_with_negative: whether the model may answer that there is no answer.
         training: insist on what training needs: every question answered, at the very place that the file gives.
     """
-    questions: List[Question] = []
-    seen: Set[str] = set()
+    questions: Dict[str, Question] = {}
     undecided = []
     for entry, passage in _entries(_Node(_load(path), str(path))):
         question = _question(entry, passage, training)
-        if question.id in seen:
+        if question.id in questions:
             raise UserError(f"{entry.where}: an earlier question has this id too, and answers are filed by id.")
         if question.references is None and entry.has("answers") and not entry.has("is_impossible"):
-            undecided.append(len(questions))
-        seen.add(question.id)
-        questions.append(question)
+            undecided.append(question)
+        questions[question.id] = question
     if not questions:
         raise UserError(f"{path} holds no questions.")
     # An empty list of answers means "unanswerable" beside answered questions, and "not given" in a test file.
-    if version_2_with_negative and any(question.references for question in questions):
-        for number in undecided:
-            questions[number] = replace(questions[number], references=())
-    _check_references(questions, path, version_2_with_negative, training)
-    return questions
+    if version_2_with_negative and any(question.references for question in questions.values()):
+        questions.update({question.id: replace(question, references=()) for question in undecided})
+    _check_references(list(questions.values()), path, version_2_with_negative, training)
+    return list(questions.values())
 
 
 class _Node:
