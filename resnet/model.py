@@ -1,7 +1,7 @@
 """ResNet as the command line runs it."""
 
 from pathlib import Path
-from typing import Any, Callable, Dict, Optional, Sequence
+from typing import Any, Dict, Optional, Sequence
 
 from pipestages import compose
 from pipestages.optim import rates
@@ -31,7 +31,6 @@ class ResNetModel(Model):
         super().__init__(settings.resolve(config))
         self._streams = Streams(self.config)
         self._sources: Dict[Mode, Optional[Source]] = {}
-        self._schedule: Optional[Callable[[int], float]] = None
         self.config = self.config.replace(**self._logging())
 
     def program(self, mode: Mode, learning_rate: Any) -> Program:
@@ -77,12 +76,10 @@ class ResNetModel(Model):
         return self._steps(epochs) if epochs else 0
 
     def learning_rate(self, step: int) -> float:
-        if self._schedule is None:
-            config, total = self.config, self.train_steps()
-            peak = config["abs_learning_rate"] or 2 ** config["base_learning_rate_exponent"] * self._global_batch()
-            warmup = self._steps(config["warmup_epochs"]) if config["warmup_epochs"] else 0
-            self._schedule = rates.resnet_schedule(config, peak, total, warmup)
-        return self._schedule(step)
+        config, total = self.config, self.train_steps()
+        peak = config["abs_learning_rate"] or 2 ** config["base_learning_rate_exponent"] * self._global_batch()
+        warmup = self._steps(config["warmup_epochs"]) if config["warmup_epochs"] else 0
+        return rates.resnet_schedule(config, peak, total, warmup)(step)
 
     def initial_weights(self, shapes: Shapes) -> Arrays:
         if hub.is_model(self.config["init_checkpoint"]):

@@ -14,28 +14,17 @@ from resnet.data import folders
 from resnet.data.catalogue import DATASETS, data_dir
 from resnet.keys import KEYS, NETWORK_KEYS
 
-_FAMILY_DEFAULTS: Dict[str, Dict[str, Any]] = {
-    "cifar": {
-        "model_size": 20,
-        "micro_batch_size": 32,
-        "epochs": 160,
-        "groups": 16,
-        "weight_decay": 1e-6,
-        "wd_exclude": [],
-        "learning_rate_schedule": [0.5, 0.75],
-        "base_learning_rate_exponent": -6,
-    },
-    "imagenet": {
-        "model_size": 18,
-        "micro_batch_size": 4,
-        "epochs": 100,
-        "groups": 32,
-        "weight_decay": 1e-4,
-        "wd_exclude": ["beta", "gamma"],
-        "learning_rate_schedule": [0.3, 0.6, 0.8, 0.9],
-        "image_size": 224,
-        "image_channels": 3,
-    },
+_BY_FAMILY: Dict[str, Dict[str, Any]] = {
+    "model_size": {"cifar": 20, "imagenet": 18},
+    "micro_batch_size": {"cifar": 32, "imagenet": 4},
+    "epochs": {"cifar": 160, "imagenet": 100},
+    "groups": {"cifar": 16, "imagenet": 32},
+    "weight_decay": {"cifar": 1e-6, "imagenet": 1e-4},
+    "wd_exclude": {"cifar": [], "imagenet": ["beta", "gamma"]},
+    "learning_rate_schedule": {"cifar": [0.5, 0.75], "imagenet": [0.3, 0.6, 0.8, 0.9]},
+    "base_learning_rate_exponent": {"cifar": -6},
+    "image_size": {"imagenet": 224},
+    "image_channels": {"imagenet": 3},
 }
 
 
@@ -58,7 +47,7 @@ def training_config(opts: Mapping[str, Any]) -> Config:
     config = Config.parse(KEYS, {name: raw for name, raw in settings.items() if normal_spelling(name) not in network})
     with contextlib.suppress(UserError):  # A script's own model may have a data set of its own, and so no family.
         named = {name: raw for name, raw in settings.items() if normal_spelling(name) in ("dataset", "model_family")}
-        config = _fill(config, _FAMILY_DEFAULTS.get(_family(Config.parse(KEYS, named)), {}))
+        config = _fill(config, _family_defaults(_family(Config.parse(KEYS, named))))
     _report_unused(config)
     # A script sees the divided rate, so a loss scale that it did not ask for must cancel on the gradients.
     return config if "loss_scaling" in config.given else _fill(config, {"lr_scale": 1.0})
@@ -87,6 +76,10 @@ def _family(config: Config) -> str:
     return config["model_family"] or (DATASETS[config["dataset"]].family if config["dataset"] else "")
 
 
+def _family_defaults(family: str) -> Dict[str, Any]:
+    return {name: defaults[family] for name, defaults in _BY_FAMILY.items() if family in defaults}
+
+
 def _defaults(config: Config) -> Dict[str, Any]:
     facts, family = DATASETS[config["dataset"]], _family(config)
     return {
@@ -96,7 +89,7 @@ def _defaults(config: Config) -> Dict[str, Any]:
         "flip": facts.flip,
         "crop_padding": facts.crop_padding,
         "base_learning_rate_exponent": -8 if config["optimiser"] == "SGD" else -11,
-        **_FAMILY_DEFAULTS[family],
+        **_family_defaults(family),
     }
 
 

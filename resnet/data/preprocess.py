@@ -27,7 +27,8 @@ class WholeImages:
             images = np.stack([resized(as_picture(image, self.channels), self.size) for image in images])
         images = _standardised(images)
         if random is not None and self.flip:
-            _flip_half(images, random)
+            chosen = random.rand(len(images)) < 0.5
+            images[chosen] = images[chosen, :, ::-1]
         return self._shifted(images, random) if random is not None and self.padding else images
 
     def _shifted(self, images: np.ndarray, random: Random) -> np.ndarray:
@@ -72,11 +73,6 @@ def _standardised(images: np.ndarray) -> np.ndarray:
     deviation = np.sqrt(np.square(rows).mean(axis=1, keepdims=True))
     rows /= np.maximum(deviation, 1 / math.sqrt(rows.shape[1]))  # The floor is for an image of one colour.
     return rows.reshape(images.shape)
-
-
-def _flip_half(images: np.ndarray, random: Random) -> None:
-    chosen = random.rand(len(images)) < 0.5
-    images[chosen] = images[chosen, :, ::-1]
 
 
 def _middle_box(width: int, height: int) -> Box:
