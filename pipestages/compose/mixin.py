@@ -7,7 +7,7 @@ from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapp
 
 from pipestages.base.layers_per_device import MOST_DEVICES, layer_devices
 from pipestages.base.notices import report_once
-from pipestages.base.values import whole_number
+from pipestages.base.values import checked, integer
 from pipestages.compose.assignment import Assignment
 from pipestages.compose.layers import Names, as_names
 from pipestages.compose.network import Network, Outputs
@@ -61,7 +61,7 @@ class PipelineMixin:
                 point = SplitPoint(find_layer(self, entry[0]))
             if point in devices:
                 raise UserError(f"The start point {point.name!r} is listed twice.")
-            devices[point] = whole_number(f"The ipu_id of {point.name!r}", entry[1], 0, MOST_DEVICES)
+            devices[point] = checked(f"The ipu_id of {point.name!r}", entry[1], integer(0, MOST_DEVICES))
         _cuts(self).devices.update(devices)
         return self
 
