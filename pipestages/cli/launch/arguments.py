@@ -6,7 +6,7 @@ import sys
 from typing import Any, Dict
 
 from pipestages.base import values
-from pipestages.cli.launch.supervisor import MAX_WORKERS, LaunchOptions, launch
+from pipestages.cli.launch.supervisor import MAX_WORKERS, launch
 from pipestages.cli.parsing import Parser, argument_type
 from pipestages.cluster.options import SECONDS, ClusterOptions
 from pipestages.errors import UserError, suggest
@@ -76,4 +76,4 @@ def _launch(arguments: argparse.Namespace, main_parser: argparse.ArgumentParser)
         hint = suggest(program, CLUSTER_COMMANDS)
         raise UserError(f"launch runs {', '.join(CLUSTER_COMMANDS)} or a .py file, not {program!r}.{hint}")
     cluster = ClusterOptions.resolve(**cluster_options(arguments))
-    launch(command, LaunchOptions(arguments.workers, arguments.max_restarts, cluster))
+    launch(command, arguments.workers, arguments.max_restarts, cluster)

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import time
-from dataclasses import dataclass, field
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from pipestages.base.failures import Ended, Stopped
@@ -25,15 +24,6 @@ _SECONDS_TO_FOLLOW = 15  # for the other workers to end by themselves, with thei
 _logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LaunchOptions:
-    """The options of `launch`. With `workers` None, it runs this host's task in the environment's cluster."""
-
-    workers: Optional[int] = None
-    max_restarts: int = 0
-    cluster: ClusterOptions = field(default_factory=ClusterOptions.resolve)
-
-
 class _Ending(NamedTuple):
     """The exit that decided an attempt. A negative status is a signal, as in `subprocess`."""
 
@@ -41,45 +31,48 @@ class _Ending(NamedTuple):
     status: int
 
 
-def launch(command: Sequence[str], options: LaunchOptions) -> None:
-    """Runs `command` as each worker. Raises Ended if it fails, or Stopped after a signal, which goes to the chief."""
-    _check(options)
+def launch(command: Sequence[str], workers: Optional[int], max_restarts: int, cluster: ClusterOptions) -> None:
+    """Runs `command` as each worker. Raises Ended if it fails, or Stopped after a signal, which goes to the chief.
+
+    With `workers` None, it runs this host's task in the environment's cluster.
+    """
+    _check(workers, cluster)
     with deferred_signals() as signals:
-        for restarts in range(options.max_restarts + 1):
+        for restarts in range(max_restarts + 1):
             if restarts:
-                _logger.warning("Restart %d of %d, from the last checkpoint.", restarts, options.max_restarts)
-            worker, status = _attempt(command, options, signals)
+                _logger.warning("Restart %d of %d, from the last checkpoint.", restarts, max_restarts)
+            worker, status = _attempt(command, workers, cluster, signals)
             if status == 0:
                 return
             if signals:
                 raise Stopped(signals[0])
             if status < 0:
-                _logger.warning("%s", describe_kill(f"Worker {worker}" if options.workers else "The task", -status))
+                _logger.warning("%s", describe_kill(f"Worker {worker}" if workers else "The task", -status))
             elif status != WORKER_LOST:
                 raise Ended(status)  # a mistake or a divergence, which would only happen again
-    if options.max_restarts:
+    if max_restarts:
         _logger.warning("No restart is left. The same command goes on from the last checkpoint.")
     raise Ended(WORKER_LOST)
 
 
-def _check(options: LaunchOptions) -> None:
-    if options.workers is None and not layout.is_described():
+def _check(workers: Optional[int], cluster: ClusterOptions) -> None:
+    if workers is None and not layout.is_described():
         raise UserError("launch needs --workers N, since neither TF_CONFIG nor Slurm describes a cluster.")
-    if options.workers is not None and layout.is_described():
+    if workers is not None and layout.is_described():
         raise UserError("TF_CONFIG or Slurm describes a cluster already. Leave out --workers, or set TF_CONFIG to {}.")
-    if (options.workers or 1) > 1 and not options.cluster.trusted_network:
+    if (workers or 1) > 1 and not cluster.trusted_network:
         require_confinement()
 
 
-def _attempt(command: Sequence[str], options: LaunchOptions, signals: List[int]) -> _Ending:
-    count = options.workers or 1
+def _attempt(command: Sequence[str], workers: Optional[int], cluster: ClusterOptions, signals: List[int]) -> _Ending:
+    count = workers or 1
     with reserved_ports(count) as ports, contextlib.closing(ProcessGroup()) as group:
         for index in range(count):
-            environment = {**os.environ, **options.cluster.environment(), "PYTHONUNBUFFERED": "1"}
-            if options.workers:
+            environment = {**os.environ, **cluster.environment(), "PYTHONUNBUFFERED": "1"}
+            if workers:
                 environment.update(_worker_environment(ports, index))
             group.start(command, environment, shares.share(shares.cores(), index, count))
-        group.relay_output([f"[worker {index}] " if options.workers else "" for index in range(count)])
+        group.relay_output([f"[worker {index}] " if workers else "" for index in range(count)])
         return _wait(group.members, signals)
 
 
