@@ -87,9 +87,8 @@ class _Benchmark:
     def _save(self, finished: bool) -> List[Record]:
         records = list(map(summarise, self._runs, self._measurements))
         if self._earlier is not None:
-            records = [
-                {**record, "comparison": compare(record, self._earlier.get(record["name"]))} for record in records
-            ]
+            for record in records:
+                record["comparison"] = compare(record, self._earlier.get(record["name"]))
         output.write_results(self._target, records, file=str(self._file), finished=finished)
         return records
 

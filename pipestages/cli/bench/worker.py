@@ -4,8 +4,9 @@ import json
 import logging
 import sys
 import traceback
+from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, Dict, List
+from typing import Any, Dict
 
 from pipestages.base.failures import RunFailed
 from pipestages.cli import console
@@ -13,25 +14,16 @@ from pipestages.errors import UserError
 from pipestages.run.storage import folder
 
 
-class _Warnings(logging.Handler):
-    """Keeps the warnings for the parent to show, since all that is printed here goes to a log."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.messages: List[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
-
-
 def main(request_file: str, answer_file: str) -> None:
-    request, warnings = json.loads(Path(request_file).read_text(encoding="utf-8")), _Warnings()
-    logger = logging.getLogger("pipestages")
-    logger.addHandler(warnings)
+    request = json.loads(Path(request_file).read_text(encoding="utf-8"))
+    # The warnings are kept for the parent to show, since all that is printed here goes to a log.
+    logger, held = logging.getLogger("pipestages"), BufferingHandler(sys.maxsize)
+    logger.addHandler(held)
     with console.messages(request.pop("verbose")):
         answer = _answer(request)
-    logger.removeHandler(warnings)
-    folder.write_json(Path(answer_file), {**answer, "warnings": warnings.messages})
+    logger.removeHandler(held)
+    warnings = [record.getMessage() for record in held.buffer if record.levelno >= logging.WARNING]
+    folder.write_json(Path(answer_file), {**answer, "warnings": warnings})
 
 
 def _answer(request: Dict[str, Any]) -> Dict[str, Any]:
