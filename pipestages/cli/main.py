@@ -52,17 +52,12 @@ def _cluster_joined(arguments: argparse.Namespace) -> Iterator[None]:
     leave_cluster()
 
 
-def _train(arguments: argparse.Namespace) -> None:
-    job = _job(arguments)
-    _load("run.training").train(job, arguments.stop_after)
-
-
-def _calling(module: str, function: str) -> Callable[[argparse.Namespace], None]:
-    """A command that takes nothing but the job."""
+def _calling(module: str, function: str, *options: str) -> Callable[[argparse.Namespace], None]:
+    """A command that takes the job, and then the values of these options."""
 
     def command(arguments: argparse.Namespace) -> None:
         job = _job(arguments)
-        getattr(_load(module), function)(job)
+        getattr(_load(module), function)(job, *(getattr(arguments, name) for name in options))
 
     return command
 
@@ -73,7 +68,7 @@ def _plan(arguments: argparse.Namespace) -> None:
         _load("run.saved_plan").load_plan(job.model, job.output)
         _load("cli.plan").plan(job.model, job.output if arguments.output else None)
     else:
-        _load("cli.plan_costs").plan_with_costs(job, bool(arguments.output), arguments.measure)
+        _load("cli.plan").plan_with_costs(job, bool(arguments.output), arguments.measure)
 
 
 def _verify(arguments: argparse.Namespace) -> None:
@@ -108,7 +103,8 @@ def _parser() -> argparse.ArgumentParser:
             add_cluster_arguments(command)
         return command
 
-    train = add("train", _train, "train, then evaluate; resumes if the output folder holds a checkpoint")
+    training = _calling("run.training", "train", "stop_after")
+    train = add("train", training, "train, then evaluate; resumes if the output folder holds a checkpoint")
     add("eval", _calling("run.inference", "evaluate"), "score the trained weights on the evaluation data")
     add("predict", _calling("run.inference", "predict"), "write predictions from the trained weights")
     add(
