@@ -87,7 +87,10 @@ class IPUPipelineEstimatorSpec(_Fields):
                 raise ValueError(f"The estimator sets `{name}` itself, so the spec must not contain it.")
         if "backend" in pipeline_op_kwargs:
             raise ValueError("The queues need `backend` too, so set it as the estimator's attribute, not in the spec.")
-        count = _count(gradient_accumulation_count, pipeline_op_kwargs.pop("pipeline_depth", None))
+        depth = pipeline_op_kwargs.pop("pipeline_depth", None)
+        if gradient_accumulation_count is None and depth is None:
+            raise ValueError("`IPUPipelineEstimatorSpec` must contain `gradient_accumulation_count`, in every mode.")
+        count = whole_number("gradient_accumulation_count", checked_count(gradient_accumulation_count, depth), 1)
         hooks = (checked_hooks(training_hooks), checked_hooks(evaluation_hooks), checked_hooks(prediction_hooks))
         model = (mode, computational_stages, count, eval_metrics_fn, optimizer_function, device_mapping)
         counting = (reduction_method, count_gradient_accumulation_as_iterations)
@@ -100,9 +103,3 @@ def checked_hooks(hooks: Optional[Iterable[tf.train.SessionRunHook]]) -> Tuple[t
         if not isinstance(hook, tf.train.SessionRunHook):
             raise TypeError(f"Each hook must be a SessionRunHook, not {type(hook).__name__}.")
     return checked
-
-
-def _count(count: Any, pipeline_depth: Any) -> int:
-    if count is None and pipeline_depth is None:
-        raise ValueError("`IPUPipelineEstimatorSpec` must contain `gradient_accumulation_count`, in every mode.")
-    return whole_number("gradient_accumulation_count", checked_count(count, pipeline_depth), 1)

@@ -1,6 +1,6 @@
 """Sums of gradients over the iterations of a loop, in rounds of a fixed count."""
 
-from typing import Any, Callable, Iterable, List, Sequence
+from typing import Any, Callable, List, Sequence
 
 from pipestages.core.options import ReductionMethod
 from pipestages.graph.storage import unique_name
@@ -78,13 +78,10 @@ class Round:
             with tf.get_default_graph().name_scope(None):
                 finished = tf.group(finish())
             with tf.control_dependencies([finished]):
-                return _zero_after(total.assign(total.zeros()) for total in self._sums)
+                cleared = [total.assign(total.zeros()) for total in self._sums]
+            with tf.control_dependencies([finished, *cleared]):
+                return tf.identity(0)
 
         with tf.control_dependencies([*self._totals, *after]):
             is_last, following = tf.identity(self.is_last), self._seen + 1
         return self._counter.assign(tf.cond(is_last, last, lambda: following))
-
-
-def _zero_after(ops: Iterable[tf.Operation]) -> tf.Tensor:
-    with tf.control_dependencies(list(ops)):
-        return tf.identity(0)

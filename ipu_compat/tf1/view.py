@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import sys
 import types
-from typing import Any, Dict, List
+from typing import Any, List
 
 from ipu_compat import importer
 from ipu_compat.patches import Patches
@@ -44,7 +44,8 @@ def version_1(patches: Patches) -> View:
     """Build the view. TensorFlow's own modules keep their names, so that libraries see what they expect."""
     real = sys.modules["tensorflow"]
     lost = {**contrib.MODULES, **({} if estimator.IS_STOCK else estimator.MODULES)}
-    importer.publish(_symbols(lost), {}, patches)
+    symbols = [Symbol((path,), name, Support.COMPUTED, lost[path][name], "") for path in lost for name in lost[path]]
+    importer.publish(symbols, {}, patches)
     top = View("tensorflow", tf, contrib=real.contrib, **({} if estimator.IS_STOCK else {"estimator": real.estimator}))
     inner = {name: importlib.import_module(f"tensorflow.{name}") for name in ("python", "core", "compiler")}
     vars(top).update(inner, compat=View("tensorflow.compat", real.compat, v1=top))
@@ -60,11 +61,3 @@ def version_1(patches: Patches) -> View:
 def _legacy_keras(name: str, home: str) -> types.ModuleType:
     """A module of `tf-keras`. Keras 3 ignores variable scopes and collections, and names its weights differently."""
     return _MissingKeras(name) if importlib.util.find_spec("tf_keras") is None else importlib.import_module(home)
-
-
-def _symbols(modules: Dict[str, Dict[str, Any]]) -> List[Symbol]:
-    return [
-        Symbol((path,), name, Support.COMPUTED, value, "")
-        for path, names in modules.items()
-        for name, value in names.items()
-    ]

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-from contextlib import closing
 from typing import Any, Dict, Iterator, List, Mapping, Optional
 
 import numpy as np
@@ -94,11 +93,11 @@ class TrainingLoop:
         per_checkpoint = self._model.steps_per_checkpoint()
         per_log, per_scalars = self._config["steps_per_logs"], steps_per_scalars(self._config)
         with contextlib.ExitStack() as stack:
-            history = stack.enter_context(closing(History(self._folder, self._start)))
+            history = stack.enter_context(contextlib.closing(History(self._folder, self._start)))
             if per_scalars:
-                scalars = stack.enter_context(closing(Scalars(self._folder, self._start)))
+                scalars = stack.enter_context(contextlib.closing(Scalars(self._folder, self._start)))
             progress = Progress("step", self._start, self._stop, self._config["progress_bar"])
-            stack.enter_context(closing(progress))
+            stack.enter_context(contextlib.closing(progress))
             while self._step < self._stop and not signals:
                 self._advance(session)
                 progress.update(self._step, self._metrics, self._stopwatch)

@@ -10,7 +10,7 @@ from pipestages.compose.keras.epochs import Callbacks, scores_text, steps_of_eac
 from pipestages.compose.keras.executor import Executor
 from pipestages.compose.keras.options import COUNT, Options
 from pipestages.compose.keras.passes import Mode, Pass
-from pipestages.compose.keras.stages import LayerAssignment, as_assignment, checked_stages
+from pipestages.compose.keras.stages import LayerAssignment, checked_stages
 from pipestages.compose.keras.structure import Structure
 from pipestages.compose.keras.versions import keras_of
 from pipestages.compose.network import Network
@@ -101,8 +101,9 @@ class PipelinedModel:
         """The stages and devices, as `compose` describes them."""
         if not self._stages:
             raise UserError("The layers have no stages yet. Call set_pipeline_stage_assignment first.")
-        mapping = self._options.device_mapping
-        return as_assignment(self._stages, self._devices if mapping is None else mapping)
+        stages, mapping = self._stages, self._options.device_mapping
+        groups = [[name for name in stages if stages[name] == stage] for stage in sorted(set(stages.values()))]
+        return Assignment(groups, self._devices if mapping is None else mapping)
 
     def network(self, x: Any, y: Any = None, sample_weight: Any = None) -> Network:
         """The model in training as a `compose.Network`, for any graph, with copies of its present weights.

@@ -2,7 +2,7 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import Any, Dict, List, Mapping, Optional, Sequence
+from typing import Any, Dict, Optional, Sequence
 
 from pipestages.compose.assignment import Assignment
 from pipestages.compose.keras.structure import Call
@@ -46,13 +46,6 @@ def checked_stages(calls: Sequence[Call], given: Any) -> Dict[str, int]:
         if stage != expected:
             raise UserError(f"Stage {expected} has no layers. Number the stages from 0, without gaps.")
     return {call.name: int(stages[call.name]) for call in calls}
-
-
-def as_assignment(stages: Mapping[str, int], devices: Optional[Sequence[int]]) -> Assignment:
-    groups: List[List[str]] = [[] for _ in set(stages.values())]
-    for name, stage in stages.items():
-        groups[stage].append(name)
-    return Assignment(groups, devices)
 
 
 def _by_name(calls: Sequence[Call], given: Any) -> Dict[str, Any]:

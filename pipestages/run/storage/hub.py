@@ -77,10 +77,7 @@ def read_config(source: str) -> Dict[str, Any]:
 
 def read_weights(source: str) -> Dict[str, np.ndarray]:
     """Every tensor of a model, by name. bfloat16, which NumPy lacks, is widened to float32."""
-    tensors: Dict[str, np.ndarray] = {}
-    for path in _weight_files(source):
-        tensors.update(_read_safetensors(path))
-    return tensors
+    return {name: tensor for path in _weight_files(source) for name, tensor in _read_safetensors(path).items()}
 
 
 def write_model(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> None:
