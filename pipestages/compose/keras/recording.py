@@ -14,6 +14,7 @@ from pipestages.compose.keras.mirror import Mirror, kept_in
 from pipestages.errors import UserError
 from pipestages.graph.copying import copy_op
 from pipestages.graph.effects import EffectFinder
+from pipestages.graph.walking import in_order, sources
 from pipestages.tfcompat import nest, tf
 
 Tensors = Dict[str, tf.Tensor]  # by the recorded tensor's name: tensors of a function cannot be hashed
@@ -108,10 +109,7 @@ class Recording:
         live: Set[tf.Operation] = {tensor.op for tensor in nest.flatten(self.outputs) if tensor is not None}
         live.update(op for op in effects if effects[op].must_run)
         live.update(tensor.op for _, ops, _ in self._backward.values() for op in ops for tensor in op.inputs)
-        for op in reversed(self.ops):
-            if op in live:
-                live.update([tensor.op for tensor in op.inputs], op.control_inputs)
-        live -= {tensor.op for tensor in [*self.inputs, *self.graph.internal_captures]}
+        live = set(in_order(live, sources)) - {tensor.op for tensor in [*self.inputs, *self.graph.internal_captures]}
         self.ops = [op for op in self.ops if op in live]
         self.sections = {name: [op for op in ops if op in live] for name, ops in self.sections.items()}
         written = {op.inputs[index].name for op in effects for index in effects[op].writes}
