@@ -7,9 +7,9 @@ import tempfile
 import time
 from typing import Any, Dict, Mapping, Optional
 
+from estimators.loop import checkpoint_keys
 from estimators.modes import predictions
 from estimators.spec import IPUPipelineEstimatorSpec
-from estimators.variables import checkpoint_keys
 from pipestages.core.plain import as_list, call_stages
 from pipestages.errors import UserError
 from pipestages.run.storage.saving import write_saved_model

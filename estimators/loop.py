@@ -2,18 +2,19 @@
 
 import functools
 import logging
-from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+import os
+from typing import Any, Callable, Dict, Mapping, Optional, Sequence, Tuple
 
 import pipestages as ps
 from estimators.run_config import IPURunConfig, RunConfig
 from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.stock import ModeKeys
-from estimators.variables import variable_setter
 from pipestages import graphcore
 from pipestages.core.backends import GRAPHCORE, choose_backend
 from pipestages.core.spec import checked_stages
 from pipestages.driver import Driver
 from pipestages.graphcore.config import summarise
+from pipestages.run.storage.saving import host_saver
 from pipestages.tfcompat import nest, tf
 
 log = logging.getLogger("pipestages.estimators")
@@ -54,7 +55,7 @@ class Loop:
         self.outputs = self._driver.outputs
 
     def open(self, checkpoint: Optional[str], warm_start: Any, hooks: Sequence[tf.train.SessionRunHook]) -> None:
-        """Opens the session, with the variables set as `variable_setter` says, and the dataset at its start."""
+        """Opens the session, with the variables set as `_variable_setter` says, and the dataset at its start."""
         self.monitored = tf.train.MonitoredSession(_Creator(lambda: self._new_session(checkpoint, warm_start)), hooks)
 
     def call(self, fetches: Any) -> Any:
@@ -75,7 +76,7 @@ class Loop:
         return ps.pipeline(stages, count, device_mapping=spec.device_mapping, **keywords)
 
     def _new_session(self, checkpoint: Optional[str], warm_start: Any) -> ps.Session:
-        set_variables = variable_setter(self._config, checkpoint, warm_start)
+        set_variables = _variable_setter(self._config, checkpoint, warm_start)
 
         def restore(session: tf.Session) -> int:
             set_variables(session)
@@ -95,6 +96,40 @@ class _Creator(tf.train.SessionCreator):
             raise ConnectionError("The session lost a worker. Run again to go on from the newest checkpoint.")
         self._created = True
         return self._create()
+
+
+def checkpoint_keys() -> Optional[Dict[str, tf.Variable]]:
+    """The default graph's variables by their keys in a checkpoint, or None if each key is the variable's name.
+
+    Keras 3 numbers its random state through the whole process, so each new graph has new names for it.
+    """
+    variables = tf.global_variables()
+    seeds = [variable for variable in variables if variable.op.name.endswith("seed_generator_state")]
+    if not seeds:
+        return None
+    keys = {variable.op.name: f"seed_generator_state/{index}" for index, variable in enumerate(seeds)}
+    return {keys.get(variable.op.name, variable.op.name): variable for variable in variables}
+
+
+def _variable_setter(config: RunConfig, checkpoint: Optional[str], warm_start: Any) -> Callable[[tf.Session], Any]:
+    """A function that restores `checkpoint`, or without one runs the initializers, after a warm start if there is one.
+
+    Build it once the hooks have added their variables. The saver is left where hooks look for it.
+    """
+    savers = tf.get_collection_ref(tf.GraphKeys.SAVERS)
+    if not savers:
+        kept, hours = config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours
+        savers.append(host_saver(checkpoint_keys(), max_to_keep=kept, keep_checkpoint_every_n_hours=hours))
+    if checkpoint:
+        return lambda session: savers[0].restore(session, checkpoint)
+    if isinstance(warm_start, Mapping):
+        tf.train.warm_start(**warm_start)
+    elif isinstance(warm_start, tuple):
+        tf.train.warm_start(*warm_start)
+    elif warm_start is not None:
+        tf.train.warm_start(os.fsdecode(warm_start))
+    initializer = tf.global_variables_initializer()
+    return lambda session: session.run(initializer)
 
 
 def _configure(ipu_options: Any, backend: Optional[str]) -> None:
