@@ -7,6 +7,7 @@ from pipestages.base.layers_per_device import even_cut, layer_counts
 from pipestages.config.keys import is_auto
 from pipestages.errors import UserError
 from pipestages.run import Config
+from pipestages.schedule import PipelineSchedule
 
 Cuts = Tuple[layout.Stages, List[int]]
 
@@ -41,10 +42,10 @@ def _binds_shards(config: Config) -> bool:
 
 def _implied_devices(config: Config) -> List[int]:
     """The device of each stage. The schedules over virtual stages get two on each device."""
-    schedule, shards, depth = config["pipeline_schedule"], config["shards"], config["num_hidden_layers"]
-    laps = 2 if schedule in ("Looped", "ZeroBubbleV") and depth > 1 else 1
-    lap = list(range(shards if _binds_shards(config) else min(shards, depth // laps)))
-    return lap + (lap[::-1] if schedule == "ZeroBubbleV" else lap) * (laps - 1)
+    schedule, depth = PipelineSchedule.parse(config["pipeline_schedule"]), config["num_hidden_layers"]
+    rounds = 2 if schedule.second_round([0]) and depth > 1 else 1
+    first = range(config["shards"] if _binds_shards(config) else min(config["shards"], depth // rounds))
+    return [*first, *schedule.second_round(first)][: rounds * len(first)]
 
 
 def _by_layers_per_ipu(config: Config, head: str) -> Cuts:

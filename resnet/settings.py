@@ -9,6 +9,7 @@ from pipestages.config.checked import pipeline_settings
 from pipestages.config.keys import is_auto
 from pipestages.errors import UserError
 from pipestages.run import Config
+from pipestages.schedule import PipelineSchedule
 from resnet.architecture import Architecture
 from resnet.data import folders
 from resnet.data.catalogue import DATASETS, data_dir
@@ -131,8 +132,9 @@ def _implied_devices(stages: int, shards: Optional[int], schedule: str) -> List[
         return list(range(stages))
     if (shards == 1 and schedule == "Sequential") or (shards < stages and schedule == "Looped"):
         return [stage % shards for stage in range(stages)]
-    if stages == 2 * shards and schedule == "ZeroBubbleV":
-        return [*range(shards), *reversed(range(shards))]
+    two_rounds = [*range(shards), *PipelineSchedule.parse(schedule).second_round(range(shards))]
+    if stages == len(two_rounds):
+        return two_rounds
     raise UserError(
         f"shards is {shards}, which needs {shards - 1} pipeline_splits, but there are {stages - 1}. Change either. "
         "To put several stages on one device, set device_mapping, or a pipeline_schedule that implies one: Sequential "

@@ -26,14 +26,15 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(compile(example, str(page), "exec"), namespace)
 
 
-def test_the_tutorials_commands_work_on_its_files(tmp_path, monkeypatch, no_loss_curve):
+def test_the_tutorials_commands_work_on_its_files(tmp_path, monkeypatch, capsys, no_loss_curve):
     page = ROOT / "docs" / "tutorial.md"
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("wave_model.py").write_text(examples(page)[0] + examples(page)[-1], encoding="utf-8")
     Path("wave.yml").write_text(*examples(page, "yaml"), encoding="utf-8")
     (commands,) = examples(page, "sh")
-    assert [main(command.split()[1:]) for command in commands.splitlines()] == [0, 0]
+    assert [main(command.split()[1:]) for command in commands.splitlines()] == [0, 0, 0]
+    assert "".join(capsys.readouterr()).count("Using the plan in") == 2
     assert {"cuts.json", "verify.json", "ckpt-20"} <= {path.name for path in Path("runs/wave").iterdir()}
 
 

@@ -110,7 +110,8 @@ def checked(name: str, value: Any, value_type: ValueType) -> Any:
     try:
         return value_type(value)
     except ValueError as error:
-        raise UserError(f"{name} is {reprlib.repr(value)}: {str(error).rstrip('.')}.") from None
+        stop = "" if str(error).endswith((".", "?")) else "."
+        raise UserError(f"{name} is {reprlib.repr(value)}: {error}{stop}") from None
 
 
 def whole_number(name: str, value: Any, minimum: int, maximum: Optional[int] = None) -> int:

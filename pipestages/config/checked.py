@@ -5,6 +5,7 @@ import os
 import reprlib
 from typing import Any, Dict, FrozenSet, Iterable, Iterator, List, Mapping, Optional
 
+from pipestages.base import values
 from pipestages.base.documents import normal_spelling
 from pipestages.base.notices import report_once
 from pipestages.config.keys import COMMON_KEYS, Key, Role
@@ -119,8 +120,4 @@ def _as_in_a_file(raw: Any) -> Any:
 def _convert(key: Key, name: str, raw: Any) -> Optional[Any]:
     if raw is None or (isinstance(raw, str) and not raw.strip()):
         return None
-    try:
-        return key.type(_as_in_a_file(raw))
-    except ValueError as error:
-        complaint = str(error)
-        raise UserError(f"{name} is {reprlib.repr(raw)}: {complaint}{'' if complaint[-1:] in '.?' else '.'}") from None
+    return values.checked(name, raw, lambda value: key.type(_as_in_a_file(value)))

@@ -54,7 +54,7 @@ def suits_ipus(profile, plan, count):
 def two_rounds(schedule, size, layers):
     for count in range(2, size):
         if size == min(2 * count, layers):
-            yield (*range(count), *range(size - count)[:: 1 if schedule.name == "Looped" else -1])
+            yield (*range(count), *schedule.second_round(range(size - count)))
 
 
 def every_plan(profile, count, limits):
@@ -64,7 +64,7 @@ def every_plan(profile, count, limits):
             itertools.combinations(range(1, len(names)), size - 1), limits.schedules
         ):
             stages = tuple(tuple(names[i:j]) for i, j in zip((0, *cuts), (*cuts, len(names))))
-            twice = schedule.name in ("Looped", "ZeroBubbleV") and size > 1
+            twice = bool(schedule.second_round([0])) and size > 1
             mappings = list(two_rounds(schedule, size, len(names))) if twice else [tuple(range(size))]
             if size > 2 and limits.for_ipus and any(min(tie) < cuts[-1] <= max(tie) for tie in profile.ties):
                 mappings.append((*range(size - 1), 0))

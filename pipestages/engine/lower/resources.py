@@ -12,6 +12,7 @@ from pipestages.engine.buffers.index_checks import IndexCheck
 from pipestages.engine.buffers.state import StageVariable
 from pipestages.engine.devices.placement import Placement
 from pipestages.engine.devices.transfers import Transfer, Transfers
+from pipestages.engine.kernels.compiler import Compiler
 from pipestages.engine.kernels.operations import INDEXED
 from pipestages.engine.lower.copier import Copier
 from pipestages.engine.lower.merger import Merger
@@ -28,21 +29,12 @@ class Link(NamedTuple):
     queue: Fifo
 
 
-class Depths(NamedTuple):
-    """How far ahead things may run, in turns.
-
-    Attributes:
-        slack: bounds the channels where no backward pass holds the earlier stages back.
-        prefetch: bounds the infeed's channel.
-    """
-
-    slack: Optional[int]
-    prefetch: int
-    in_flight: int
-
-
 class Resources:
-    """
+    """The queues and buffers of one lowered pipeline.
+
+    Args:
+        slack: bounds the channels, in turns, where no backward pass holds the earlier stages back.
+
     Attributes:
         feeds: for each copy, the channel of its infeed elements.
         links: for each link, each copy's two ends.
@@ -52,10 +44,11 @@ class Resources:
     """
 
     def __init__(
-        self, flow: Dataflow, partition: Partition, reduction: Reduction, depths: Depths, compiled: Set[tf.Operation]
+        self, flow: Dataflow, partition: Partition, reduction: Reduction, compiler: Compiler, slack: Optional[int]
     ) -> None:
-        self.placement, self.count, self.in_flight = reduction.placement, reduction.count, depths.in_flight
-        slack, prefetch = depths.slack, depths.prefetch
+        self.placement, self.count = reduction.placement, reduction.count
+        self.in_flight = compiler.kernels.in_flight or 1
+        prefetch = compiler.spec.infeed.native.prefetch_depth if compiler.spec.infeed else 0
         placement, trace, segments = self.placement, flow.trace, partition.segments
         copies = range(placement.copies)
         self.feeds = [channel(trace.elements, placement.name(0, copy), prefetch) for copy in copies if trace.elements]
@@ -90,7 +83,7 @@ class Resources:
         self.latest = {
             key: LastValues(s.latest, self.count, key.stage, placement) for key, s in segments.items() if s.latest
         }
-        self.checks = {key: _index_checks(flow, segment, placement, compiled) for key, segment in segments.items()}
+        self.checks = {key: _index_checks(flow, s, placement, compiler.compiled) for key, s in segments.items()}
         owners = {enqueue: key for key, segment in segments.items() for enqueue in segment.enqueues}
         self.outfeeds = {enqueue: self._collector(enqueue, owners.get(enqueue)) for enqueue in trace.context.enqueues}
 

@@ -82,8 +82,3 @@ class Partition:
 
     def parts(self, stage: int, kind: Kind) -> List[SegmentKey]:
         return [key for key in self.segments if key[:2] == (stage, kind)]
-
-    def __str__(self) -> str:
-        lines = [f"{key}: {len(segment.ops)} ops" for key, segment in self.segments.items()]
-        lines += [f"{a} -> {b}: {', '.join(t.name for t in tensors)}" for (a, b), tensors in self.links.items()]
-        return "\n".join(lines)

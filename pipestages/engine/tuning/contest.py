@@ -1,6 +1,5 @@
 """Finds the fastest kernels by changing one thing at a time, and keeping each change that wins its rounds."""
 
-import contextlib
 import logging
 import statistics
 from dataclasses import replace
@@ -52,19 +51,19 @@ def cost(workload: Workload, start: Kernels) -> float:
 
 def fastest(workload: Workload, start: Kernels, make_trial: Callable[[Kernels], Trial]) -> Kernels:
     """The winning kernels. At most two trials are open at a time."""
-    best = make_trial(start)
+    best = other = make_trial(start)
     try:
         best.seconds()
         for change in changes(workload, start):
             other = make_trial(replace(best.kernels, **change))
-            with contextlib.ExitStack() as stack:
-                stack.callback(lambda: other.close())  # noqa: B023  (whichever has lost by then)
-                gain = _gain(best, other)
-                _logger.debug("%s runs at %.2f times the speed of %s.", other.kernels, gain, best.kernels)
-                best, other = (other, best) if gain > _MARGIN else (best, other)
+            gain = _gain(best, other)
+            _logger.debug("%s runs at %.2f times the speed of %s.", other.kernels, gain, best.kernels)
+            best, other = (other, best) if gain > _MARGIN else (best, other)
+            other.close()
         return best.kernels
     finally:
         best.close()
+        other.close()
 
 
 def _gain(best: Trial, other: Trial) -> float:
