@@ -9,7 +9,7 @@ from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional
 import tensorflow
 from tensorflow.core.framework import function_pb2, node_def_pb2
 from tensorflow.python.framework import function as function_module
-from tensorflow.python.framework import kernels
+from tensorflow.python.framework import kernels, ops
 from tensorflow.python.ops import control_flow_util
 
 tf: Any = tensorflow.compat.v1
@@ -30,23 +30,19 @@ def onednn_is_off() -> bool:
 def visible_gpus() -> int:
     """How many GPU devices a session will have. Unlike listing them, this does not start TensorFlow."""
     settings = tf.config.experimental
-    return sum(
-        len(settings.get_virtual_device_configuration(gpu) or [gpu]) for gpu in settings.get_visible_devices("GPU")
-    )
+    gpus = settings.get_visible_devices("GPU")
+    return sum(len(settings.get_virtual_device_configuration(gpu) or [gpu]) for gpu in gpus)
 
 
 @contextlib.contextmanager
 def whole_float32() -> Iterator[None]:
     """Keeps GPUs from rounding the operands of float32 products to TensorFloat-32, which has 10 bits of mantissa."""
     settings = tf.config.experimental
-    was_on = VERSION >= (2, 4) and settings.tensor_float_32_execution_enabled()
-    if was_on:
-        settings.enable_tensor_float_32_execution(False)
-    try:
+    with contextlib.ExitStack() as afterwards:
+        if VERSION >= (2, 4) and settings.tensor_float_32_execution_enabled():
+            settings.enable_tensor_float_32_execution(False)
+            afterwards.callback(settings.enable_tensor_float_32_execution, True)
         yield
-    finally:
-        if was_on:
-            settings.enable_tensor_float_32_execution(True)
 
 
 @contextlib.contextmanager
@@ -268,11 +264,11 @@ def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
 
 
 def gradient_function(op: tf.Operation) -> Callable[..., Any]:
-    return importlib.import_module("tensorflow.python.framework.ops").get_gradient_function(op)
+    return ops.get_gradient_function(op)
 
 
 def registered_gradient(op_type: str) -> Callable[..., Any]:
-    return importlib.import_module("tensorflow.python.framework.ops")._gradient_registry.lookup(op_type)
+    return ops._gradient_registry.lookup(op_type)
 
 
 def set_attribute(op: tf.Operation, name: str, value: tf.AttrValue) -> None:

@@ -1,6 +1,5 @@
 """WordPiece, through the `tokenizers` library."""
 
-import importlib
 import re
 from typing import Any, Iterator, List, Optional, Sequence, Tuple
 
@@ -9,20 +8,13 @@ import numpy as np
 from bert.data.shape import Shape
 from pipestages.base.files import PathLike, read_text
 from pipestages.base.notices import report_once
+from pipestages.base.optional import require
 from pipestages.errors import UserError
 
 _MAX_VOCABULARY_BYTES = 64 << 20
 _TEXTS_AT_ONCE = 2048  # The library's results take about 100 bytes a token, so a corpus goes through in parts.
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell these; the library refuses them.
 _RESERVED = re.compile(r"\[\w+\]|<\w+>")
-
-
-def require(module: str, package: str) -> Any:
-    """Import a module from an optional package, or say how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise UserError(f"This needs the module {module} ({error}). Run: pip install {package}") from None
 
 
 class Tokenizer:

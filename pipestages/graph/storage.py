@@ -122,9 +122,8 @@ Fifo = Union[Stash, Channel, DeviceChannel]
 
 
 def channel(like: Sequence[Shaped], device: str, capacity: int = -1) -> Fifo:
-    return (
-        DeviceChannel(like, device, capacity) if like and host_of(device) != device else Channel(like, device, capacity)
-    )
+    kind = DeviceChannel if like and host_of(device) != device else Channel
+    return kind(like, device, capacity)
 
 
 class BatchQueue(Channel):

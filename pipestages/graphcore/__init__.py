@@ -12,16 +12,11 @@ from pipestages.graphcore.ops import (
 )
 from pipestages.graphcore.system import configure, use_settings
 
+# fmt: off
 __all__ = [
-    "Infeed",
-    "Outfeed",
-    "apply_across_replicas",
-    "build_pipeline",
-    "configure",
-    "cross_replica_mean",
-    "cross_replica_sum",
-    "recomputation_checkpoint",
-    "replica_index",
-    "skip_step_if",
-    "use_settings",
+    # `core.backends.Backend`
+    "Infeed", "Outfeed", "apply_across_replicas", "build_pipeline", "cross_replica_mean", "cross_replica_sum",
+    "recomputation_checkpoint", "replica_index", "skip_step_if",
+    # the IPU system
+    "configure", "use_settings",
 ]

@@ -50,9 +50,8 @@ def optimizers_in(optimizer: tf.train.Optimizer) -> List[tf.train.Optimizer]:
     """`optimizer` and those that it wraps, from the outside in, whatever other people's wrappers call them."""
     found = [optimizer]
     for link in found:
-        found += [
-            value for value in vars(link).values() if isinstance(value, tf.train.Optimizer) and value not in found
-        ]
+        wrapped = [value for value in vars(link).values() if isinstance(value, tf.train.Optimizer)]
+        found += [value for value in wrapped if value not in found]
     return found
 
 

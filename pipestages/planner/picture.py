@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Mapping, NamedTuple, Sequence
 
 from pipestages.base.files import atomic_write
-from pipestages.base.notices import report_once
+from pipestages.base.optional import new_figure, require
 from pipestages.planner.costs.timeline import Span
 from pipestages.schedule import Action, Kind
 
@@ -57,14 +57,11 @@ def as_text(step: Step, devices: Sequence[int]) -> str:
 
 def draw(path: Path, steps: Mapping[str, Step], devices: Sequence[int]) -> bool:
     """Draws each step under its title, on one time axis. Returns whether it could: that needs matplotlib."""
-    try:
-        from matplotlib.figure import Figure
-        from matplotlib.patches import Patch
-    except ImportError:
-        report_once(f"{path.name} is not drawn, because matplotlib is missing: pip install 'pipestages[plots]'.")
-        return False
     rows, end = sorted(set(devices)), 1e3 * max(step.end for step in steps.values()) or 1
-    picture = Figure(figsize=(11, 0.5 + len(steps) * (0.55 + 0.36 * len(rows))), dpi=130, constrained_layout=True)
+    size = (11, 0.5 + len(steps) * (0.55 + 0.36 * len(rows)))
+    picture = new_figure(path.name, figsize=size, dpi=130, constrained_layout=True)
+    if picture is None:
+        return False
     panels = picture.subplots(len(steps), 1, sharex=True, squeeze=False)[:, 0]
     for axes, (title, step) in zip(panels, steps.items()):
         _draw_step(axes, step, [rows.index(device) for device in devices], end)
@@ -75,7 +72,8 @@ def draw(path: Path, steps: Mapping[str, Step], devices: Sequence[int]) -> bool:
         for side in ("top", "right", "left"):
             axes.spines[side].set_visible(False)
     panels[-1].set_xlabel("milliseconds", fontsize=9)
-    legend = [Patch(color=look.colour, label=look.name) for look in _looks(next(iter(steps.values())))]
+    patch = require("matplotlib.patches").Patch
+    legend = [patch(color=look.colour, label=look.name) for look in _looks(next(iter(steps.values())))]
     panels[0].legend(
         handles=legend, ncol=4, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0, frameon=False, fontsize=9
     )

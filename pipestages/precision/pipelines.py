@@ -52,8 +52,7 @@ def _cast_stages(policy: Settings, stages: Sequence[Stage]) -> List[Stage]:
     handed: List[List[List[bool]]] = [[]] + [[[] for _ in stage.functions] for stage in stages]
     return [
         dataclasses.replace(
-            stage,
-            functions=tuple(_converting(policy, one, before, own) for one, own in zip(stage.functions, after)),
+            stage, functions=tuple(_converting(policy, one, before, own) for one, own in zip(stage.functions, after))
         )
         for stage, before, after in zip(stages, handed, handed[1:])
     ]

@@ -10,9 +10,10 @@ from bert.data.glue.tasks import TOP_SCORE
 from bert.data.pretraining.masking import trimmed_lengths
 from bert.data.shape import SPECIAL_SLOTS, Shape
 from bert.data.source import PairSource, Source
-from bert.data.tokenizer import Tokenizer, require
+from bert.data.tokenizer import Tokenizer
 from pipestages.base.files import PathLike, atomic_write
 from pipestages.base.notices import report_once
+from pipestages.base.optional import require
 from pipestages.errors import UserError
 
 
@@ -52,7 +53,7 @@ def glue_metrics(rows: GlueRows, logits: np.ndarray) -> Dict[str, float]:
         if np.ptp(predictions) == 0 or np.ptp(rows.labels) == 0:
             report_once(f"The predictions or the scores of {rows.path} are all the same, so they have no correlation.")
             return {}
-        stats = require("scipy.stats", "scipy")
+        stats = require("scipy.stats")
         truth = rows.labels.astype(np.float64)
         return {name: float(getattr(stats, f"{name}r")(truth, predictions)[0]) for name in rows.task.metrics}
     library = require("sklearn.metrics", "scikit-learn")

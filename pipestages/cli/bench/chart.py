@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Sequence
 
 from pipestages.base.files import atomic_write
-from pipestages.base.notices import report_once
+from pipestages.base.optional import new_figure
 from pipestages.cli.bench.runs import Status
 from pipestages.cli.bench.summary import Record, measured
 from pipestages.cli.bench.tables import figure
@@ -17,15 +17,12 @@ _BAR, _INK, _FAILURE = "#7fa8d1", "#222222", "#b3261e"
 
 def draw_chart(path: Path, title: str, records: Sequence[Record]) -> None:
     """Draws a bar for each run, with its spread and the earlier result, if matplotlib is installed."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        report_once(f"{path.name} is not drawn, because matplotlib is missing: pip install 'pipestages[plots]'.")
-        return
     records = [record for record in records if record["status"] != Status.SKIPPED.value]
     if len(records) > _MOST_BARS:
         title, records = f"{title}: the first {_MOST_BARS} of {len(records)} runs", records[:_MOST_BARS]
-    picture = Figure(figsize=(7, 0.6 + 0.45 * len(records)), dpi=120)
+    picture = new_figure(path.name, figsize=(7, 0.6 + 0.45 * len(records)), dpi=120)
+    if picture is None:
+        return
     axes = picture.subplots()
     for place, record in enumerate(records):
         _draw_run(axes, place, record)

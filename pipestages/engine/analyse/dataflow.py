@@ -199,11 +199,8 @@ class Dataflow:
             return Rate.RUN
         if self.is_update(op):
             return Rate.UPDATE
-        if (
-            not effects.only_reads
-            or any(handle in self.state for handle in self.variables(op))
-            or marks.mark_of(op).meaning is marks.Meaning.REPLICA
-        ):
+        has_state = any(handle in self.state for handle in self.variables(op))
+        if not effects.only_reads or has_state or marks.mark_of(op).meaning is marks.Meaning.REPLICA:
             return Rate.MICRO_BATCH
         if rate >= Rate.STEP or effects.reads:
             return max(rate, Rate.STEP)

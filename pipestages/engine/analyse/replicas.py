@@ -1,6 +1,6 @@
 """Finds which parts of the update differ between replicas, and refuses an update that would let them drift."""
 
-from typing import Iterable, Set
+from typing import Set
 
 from pipestages.engine.analyse.dataflow import Dataflow, Rate, joins_replicas
 from pipestages.engine.trace import marks
@@ -69,14 +69,10 @@ class Divergence:
                     "drift apart. Wrap the optimizer in CrossReplicaOptimizer, and pass whatever else it uses from a "
                     "replica's own data through cross_replica_mean."
                 )
-        if _any_in(flow.trace.context.skips, differing):
+        if any(skip.op in differing for skip in flow.trace.context.skips):
             raise ValueError(
                 "Replicas must all skip a step or all take it: pass the condition through cross_replica_sum."
             )
-
-
-def _any_in(tensors: Iterable[tf.Tensor], ops: Set[tf.Operation]) -> bool:
-    return any(tensor.op in ops for tensor in tensors)
 
 
 def _check_joins(flow: Dataflow) -> None:

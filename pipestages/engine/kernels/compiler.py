@@ -83,9 +83,8 @@ class Region:
             is_wanted = is_whole or op.type not in operations.VARIABLE_ACCESSES
             if is_here and is_wanted and device is not None and operations.has_xla_form(op):
                 candidates[op] = device
-        Outliner(ends, self._first, candidates, not is_whole).run(
-            _has_work if is_whole else _gains_from_fusion, self.gate
-        )
+        is_worth = _has_work if is_whole else _gains_from_fusion
+        Outliner(ends, self._first, candidates, shares_views=not is_whole).run(is_worth, self.gate)
 
 
 def _device_of(op: tf.Operation) -> Optional[str]:
@@ -101,11 +100,8 @@ def _device_of(op: tf.Operation) -> Optional[str]:
 
 def _is_in_reach(variable: tf.Operation, device: str) -> bool:
     dtype = variable.get_attr("dtype")  # TensorFlow keeps variables of other dtypes on the host, or may
-    return (
-        dtype.is_floating
-        and variable.device == device
-        and tf.TensorShape(variable.get_attr("shape")).is_fully_defined()
-    )
+    is_sized = tf.TensorShape(variable.get_attr("shape")).is_fully_defined()
+    return dtype.is_floating and is_sized and variable.device == device
 
 
 def _has_work(ops: List[tf.Operation]) -> bool:

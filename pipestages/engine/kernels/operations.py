@@ -61,18 +61,7 @@ _OTHERS = _names(
 COMPILABLE = VIEWS | ELEMENTWISE | SHAPES | CONTRACTIONS | INDEXED | VARIABLE_ACCESSES | _OTHERS
 UNIFORM_DTYPES = {tf.float32: 23, tf.float16: 10, tf.bfloat16: 7}  # the random bits in each
 
-_DTYPES = {
-    tf.float16,
-    tf.bfloat16,
-    tf.float32,
-    tf.float64,
-    tf.bool,
-    tf.int32,
-    tf.int64,
-    tf.uint32,
-    tf.uint64,
-    tf.resource,
-}
+_DTYPES = {*UNIFORM_DTYPES, tf.float64, tf.bool, tf.int32, tf.int64, tf.uint32, tf.uint64, tf.resource}
 _NARROW = {tf.uint8, tf.int8, tf.int16}  # XLA lacks some ops on these and overflows otherwise, so it only widens them
 # With one of these set so, XLA refuses the op or computes something else.
 _ATTRIBUTES = {

@@ -66,10 +66,8 @@ class Seeder:
             for inner in sorted(definition.node_def, key=lambda inner: inner.name):
                 _keep_draws_in_order(inner)
                 if inner.op in STATELESS_FORMS:
-                    variable, seeds = (
-                        RawVariable("seed", tf.int64, [2], base.device),
-                        (inner.attr["seed"].i, inner.attr["seed2"].i),
-                    )
+                    variable = RawVariable("seed", tf.int64, [2], base.device)
+                    seeds = (inner.attr["seed"].i, inner.attr["seed2"].i)
                     settings.append(variable.assign(base + self._offset(seeds, self._numbers[op], len(settings))))
                     _draw_from_variable(definition, inner, variable.shared_name)
 
@@ -82,10 +80,8 @@ class Seeder:
 
         XLA's own form mixes its seed and makes floats in other ways. Only its Philox bits are the same as TensorFlow's.
         """
-        mixed = _philox(
-            [2], tf.constant([_MIXING_KEY], tf.uint64), tf.cast(self._seed_of(op, base), tf.uint64), tf.uint64
-        )
-        key, high = tf.split(mixed, 2)
+        seed = tf.cast(self._seed_of(op, base), tf.uint64)
+        key, high = tf.split(_philox([2], tf.constant([_MIXING_KEY], tf.uint64), seed, tf.uint64), 2)
         bits = _philox(shape, key, tf.concat([tf.zeros([1], tf.uint64), high], 0), tf.uint32)
         dtype = op.outputs[0].dtype
         steps = 2 ** UNIFORM_DTYPES[dtype]
@@ -127,9 +123,8 @@ def _make_stateless(node: NodeDef) -> int:
         del node.attr[name]
     node.attr["Tseed"].CopyFrom(_INT64)
     node.attr["_XlaCompile"].b = False  # XLA's stateless ops draw other numbers
-    return [argument.name for argument in tfcompat.op_definition(tf.get_default_graph(), node.op).input_arg].index(
-        "seed"
-    )
+    arguments = tfcompat.op_definition(tf.get_default_graph(), node.op).input_arg
+    return [argument.name for argument in arguments].index("seed")
 
 
 def _draw_from_variable(definition: FunctionDef, node: NodeDef, shared_name: str) -> None:

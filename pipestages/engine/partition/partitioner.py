@@ -81,11 +81,8 @@ def _fill(
 def _read_by_update(flow: Dataflow) -> List[tf.Tensor]:
     context = flow.trace.context
     tensors = [tensor for op in flow.at(Rate.UPDATE) for tensor in op.inputs]
-    return (
-        tensors
-        + context.skips
-        + [t for enqueue in context.enqueues if flow.is_update(enqueue.op) for t in enqueue.tensors]
-    )
+    outfed = [tensor for enqueue in context.enqueues if flow.is_update(enqueue.op) for tensor in enqueue.tensors]
+    return tensors + context.skips + outfed
 
 
 def _link(flow: Dataflow, segment: Segment, owners: Dict[tf.Operation, SegmentKey], links: Links) -> None:

@@ -51,11 +51,8 @@ class Recomputer:
         gate: Optional[tf.Operation] = None
         for op in segment.ops:
             for forward in [] if joins_replicas(self._flow, op) else in_order(missing(op), missing):
-                if (
-                    gate is not None
-                    and chosen is None
-                    and not any(tensor.op in segment.gates for tensor in forward.inputs)
-                ):
+                is_behind_one = any(tensor.op in segment.gates for tensor in forward.inputs)
+                if gate is not None and chosen is None and not is_behind_one:
                     segment.gates[forward] = gate
                 redone[forward] = segment.key
                 ops.append(forward)

@@ -56,9 +56,8 @@ def trace_gradients(
 
 def _refuse_outer_control_flow(loss: tf.Tensor) -> None:
     junctions = [tensor for tensor in differentiable_ancestors([loss]) if tfcompat.in_v1_control_flow(tensor.op)]
-    for handle in differentiable_ancestors(junctions) & {
-        variable.op.outputs[0] for variable in tf.trainable_variables()
-    }:
+    handles = {variable.op.outputs[0] for variable in tf.trainable_variables()}
+    for handle in differentiable_ancestors(junctions) & handles:
         raise ValueError(
             f"The loss depends on {handle.op.name} through a version 1 conditional or loop that was made outside the "
             "pipeline, which cannot be differentiated there. Make it inside the stage that uses it."

@@ -102,10 +102,8 @@ class _TrialCopier(Copier):
     def copy(self, op: tf.Operation, after: Sequence[Dependency] = ()) -> None:
         effects = self._flow.effects(op)
         calls = any(called_functions(op.node_def)) or tfcompat.function_definition(op.graph, op.type) is not None
-        is_harmless = not (
-            effects.acts or calls or op.type.startswith("PyFunc") or (effects.varies and not effects.writes)
-        )
-        if is_harmless:
+        reads_outside = op.type.startswith("PyFunc") or (effects.varies and not effects.writes)
+        if not (effects.acts or calls or reads_outside):
             return super().copy(op, after)
         # It still waits for its inputs, which would otherwise not be computed.
         inputs = self.values(tensor for tensor in op.inputs if tensor.dtype not in (tf.resource, tf.variant))

@@ -33,9 +33,8 @@ class Workload:
         self.takes_turns = bool(self.spec.training) and self.spec.schedule is PipelineSchedule.Sequential
         self.busy = self.placement.copies if self.takes_turns else self.placement.loops
         self.on_cpu = all(tf.DeviceSpec.from_string(name).device_type in ("CPU", None) for name in self.placement.used)
-        self.calls_python = any(
-            node.op in PYTHON_OPS for op in flow.ops for node in nodes_within(op.graph, op.node_def)
-        )
+        nodes = (node for op in flow.ops for node in nodes_within(op.graph, op.node_def))
+        self.calls_python = any(node.op in PYTHON_OPS for node in nodes)
         self.joins_replicas = any(joins_replicas(flow, op) for op in self.ops)
         self.size = sum(costs.size(tensor) for op in self.ops if op.type not in VIEWS for tensor in op.outputs)
         self.weights = sum(costs.size(tensor) for op in flow.at(Rate.STEP) for tensor in op.outputs)

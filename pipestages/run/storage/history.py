@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Mapping
 
 from pipestages.base.files import atomic_write
-from pipestages.base.notices import report_once
+from pipestages.base.optional import new_figure
 from pipestages.run.storage.folder import strict_json
 from pipestages.run.storage.saving import writing
 from pipestages.tfcompat import tf
@@ -88,15 +88,10 @@ class Scalars:
 
 def draw_loss_curve(folder: Path) -> None:
     """Draws the training loss of the whole run, if matplotlib is installed."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        report_once(f"{LOSS_CURVE} is not drawn, because matplotlib is missing: pip install 'pipestages[plots]'.")
-        return
     points = [(row["step"], row["loss"]) for row in read_history(folder) if row.get("loss") is not None]
-    if not points:
+    figure = new_figure(LOSS_CURVE, figsize=(7, 4), dpi=120)
+    if figure is None or not points:
         return
-    figure = Figure(figsize=(7, 4), dpi=120)
     axes = figure.subplots()
     axes.plot(*zip(*points), linewidth=1, marker="." if len(points) < 50 else None)
     axes.set(xlabel="step", ylabel="training loss")

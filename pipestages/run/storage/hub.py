@@ -1,6 +1,5 @@
 """Models in the Hugging Face layout: find one by folder or by name, read it, write it. Imports no TensorFlow."""
 
-import importlib
 import json
 import re
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, Dict, List, Mapping, Optional
 import numpy as np
 
 from pipestages.base.files import atomic_write, read_text
+from pipestages.base.optional import require
 from pipestages.errors import UserError
 
 CONFIG = "config.json"
@@ -138,11 +138,4 @@ def _read_safetensors(path: Path) -> Dict[str, np.ndarray]:
 
 
 def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        package = name.split(".")[0]
-        raise UserError(
-            f"Hugging Face models need the {package} package, which has no release for Python 3.6: "
-            f"pip install {package}"
-        ) from error
+    return require(name, "huggingface_hub safetensors (on Python 3.9 or later)")

@@ -44,12 +44,7 @@ _SCRIPTS = {
     "validation.py": _Script(Mode.EVAL, "resnet", count=8),
     "inference_embedded.py": _Script(Mode.PREDICT, "resnet", count=1),
 }
-_MODE_FLAGS = {
-    "do_training": Mode.TRAIN,
-    "do_eval": Mode.EVAL,
-    "do_evaluation": Mode.EVAL,
-    "do_predict": Mode.PREDICT,
-}
+_MODE_FLAGS = {"do_training": Mode.TRAIN, "do_eval": Mode.EVAL, "do_evaluation": Mode.EVAL, "do_predict": Mode.PREDICT}
 _RENAMED = {"batch_size": "micro_batch_size", "num_iter": "num_train_steps", "restore_path": "init_checkpoint"}
 # These say where logs go, how often a script measures, or how it drives Graphcore's runtime.
 _DROPPED = """
