@@ -138,10 +138,8 @@ def test_only_pretraining_carries_on_with_the_moments(weights, shapes, tmp_path,
 
 def test_export_has_hugging_faces_names_and_loads_again(weights, shapes, exported):
     theirs = hub.read_weights(str(exported))
-    np.testing.assert_array_equal(
-        theirs["bert.architecture.encoder.layer.0.attention.self.key.weight"], weights[FUSED][:, 8:16].T
-    )
-    np.testing.assert_array_equal(theirs["bert.architecture.encoder.layer.0.attention.self.key.bias"], np.zeros(8))
+    np.testing.assert_array_equal(theirs["bert.encoder.layer.0.attention.self.key.weight"], weights[FUSED][:, 8:16].T)
+    np.testing.assert_array_equal(theirs["bert.encoder.layer.0.attention.self.key.bias"], np.zeros(8))
     np.testing.assert_array_equal(theirs["cls.seq_relationship.weight"], weights["cls/seq_relationship/output_weights"])
     np.testing.assert_array_equal(
         theirs["bert.embeddings.LayerNorm.weight"], weights["bert/embeddings/LayerNorm/gamma"]

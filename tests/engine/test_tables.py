@@ -40,6 +40,7 @@ def test_no_schedule_grows_the_graph_with_the_count(schedule):
                 outfeed_queue=ps.OutfeedQueue(),
                 optimizer_function=lambda x: ps.OptimizerFunctionOutput(tf.train.GradientDescentOptimizer(1), x),
                 pipeline_schedule=schedule,
+                kernels="in_flight=1",  # or the longer step would be timed, and might get other kernels
             )
         return graph.as_graph_def().ByteSize()
 
