@@ -51,19 +51,20 @@ def cost(workload: Workload, start: Kernels) -> float:
 
 def fastest(workload: Workload, start: Kernels, make_trial: Callable[[Kernels], Trial]) -> Kernels:
     """The winning kernels. At most two trials are open at a time."""
-    best = other = make_trial(start)
+    best = make_trial(start)
     try:
         best.seconds()
         for change in changes(workload, start):
             other = make_trial(replace(best.kernels, **change))
-            gain = _gain(best, other)
-            _logger.debug("%s runs at %.2f times the speed of %s.", other.kernels, gain, best.kernels)
-            best, other = (other, best) if gain > _MARGIN else (best, other)
-            other.close()
+            try:
+                gain = _gain(best, other)
+                _logger.debug("%s runs at %.2f times the speed of %s.", other.kernels, gain, best.kernels)
+                best, other = (other, best) if gain > _MARGIN else (best, other)
+            finally:
+                other.close()  # whichever has lost
         return best.kernels
     finally:
         best.close()
-        other.close()
 
 
 def _gain(best: Trial, other: Trial) -> float:
