@@ -71,6 +71,6 @@ def test_spare_cores_get_work_unasked(graph, monkeypatch, cores, count, memory, 
 
 
 def test_python_inside_a_conditional_keeps_a_device_to_one_micro_batch():
-    stage = lambda x: tf.cond(x > 0, lambda: tf.py_func(np.negative, [x], tf.float32), lambda: x)  # noqa: E731
+    stage = lambda x: tf.cond(x > 0, lambda: tf.py_func(lambda v: -v, [x], tf.float32), lambda: x)  # noqa: E731
     op = ps.pipeline([lambda x: tf.reshape(stage(x), [])], 4, infeed_queue=counting(), outfeed_queue=ps.OutfeedQueue())
     assert ps.kernels_of(op).in_flight == 1
