@@ -167,6 +167,16 @@ class Model(abc.ABC):
             raise UserError("The config does not say how long to train. Set num_train_steps.")
         return self.config["num_train_steps"]
 
+    def kept_settings(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The settings that a saved run keeps, where a default has changed since it began. By default there are none.
+
+        They replace those in `config` before the two configs are compared, and before `program` is called.
+
+        Args:
+            saved: the config in the run's checkpoint. It lacks the keys that are newer than the run.
+        """
+        return {}
+
     def steps_per_checkpoint(self) -> int:
         """Steps between checkpoints; 0 saves only at the end."""
         return self.config["steps_per_ckpts"]

@@ -22,7 +22,7 @@ _logger = logging.getLogger(__name__)
 
 def checkpoint_to_resume(job: Job) -> Optional[Checkpoint]:
     """Where training goes on from; None starts it afresh."""
-    checkpoint = _find(job)
+    checkpoint = _with_its_settings(job, _find(job))
     differences = _differences(job.model.config, checkpoint) if checkpoint else {}
     if checkpoint and differences:
         raise UserError(
@@ -34,7 +34,8 @@ def checkpoint_to_resume(job: Job) -> Optional[Checkpoint]:
 
 def checkpoint_to_use(job: Job) -> Optional[Checkpoint]:
     """The trained weights for eval, predict and export; None means those that a new run would start from."""
-    config, checkpoint = job.model.config, _find(job)
+    checkpoint = _with_its_settings(job, _find(job))
+    config = job.model.config
     if checkpoint is None:
         if not (config["init_checkpoint"] or config["generated_data"]):
             raise UserError(
@@ -75,6 +76,17 @@ def _find(job: Job) -> Optional[Checkpoint]:
             f"restore_dir is {restore_dir}, which holds no good pipestages checkpoint. "
             "To start from another program's weights, set init_checkpoint instead."
         )
+    return checkpoint
+
+
+def _with_its_settings(job: Job, checkpoint: Optional[Checkpoint]) -> Optional[Checkpoint]:
+    """Gives the model the settings that the run in `checkpoint` keeps, and returns `checkpoint`."""
+    model = job.model
+    kept = model.kept_settings(checkpoint.config) if checkpoint else {}
+    changed = [f"{name}={value}" for name, value in kept.items() if model.config[name] != value]
+    if changed:
+        _logger.info("The saved run keeps the settings that it began with: %s.", ", ".join(changed))
+        model.config = model.config.replace(**kept)
     return checkpoint
 
 

@@ -68,7 +68,7 @@ def load_plan(model: Model, run: Optional[Path]) -> Optional[Profile]:
         saved = read_mapping(path)
         if values.integer()(saved["format_version"]) != folder.FORMAT_VERSION:
             raise ValueError(f"its format_version is {saved['format_version']}")
-        changed = [name for name, value in _settings(model).items() if saved["settings"].get(name) != value]
+        changed = [name for name, value in _settings(model).items() if saved["settings"].get(name, value) != value]
         plan, profile = _plan(saved["plan"]), _profile(saved["profile"])
         if [name for stage in plan.stages for name in stage] != [layer.name for layer in profile.layers]:
             raise ValueError("its stages do not hold its layers, each once and in order")
