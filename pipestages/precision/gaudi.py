@@ -12,9 +12,10 @@ SWITCHES = {
     "use_dynamic_shapes": "dynamic_shapes",
 }
 AUTOCAST, LOW_PRECISION_KEY, FLOAT32_KEY = "use_torch_autocast", "autocast_bf16_ops", "autocast_fp32_ops"
-KEYS = (AUTOCAST, LOW_PRECISION_KEY, FLOAT32_KEY, *SWITCHES)
-# What Habana's library called them before it used PyTorch's autocast.
-OLDER_KEYS = {"use_habana_mixed_precision": AUTOCAST, "hmp_bf16_ops": LOW_PRECISION_KEY, "hmp_fp32_ops": FLOAT32_KEY}
+# Habana's own mixed precision came before PyTorch's autocast. Releases that have both save the keys of both.
+HMP, HMP_LISTS = "use_habana_mixed_precision", ("hmp_bf16_ops", "hmp_fp32_ops")
+LISTS = (LOW_PRECISION_KEY, FLOAT32_KEY, *HMP_LISTS)
+KEYS = (AUTOCAST, HMP, *LISTS, *SWITCHES)
 BOOKKEEPING = ("optimum_version", "transformers_version", "hmp_is_verbose", "hmp_opt_level")
 
 _LOW_PRECISION = words("add addmm bmm div dropout gelu iadd linear layer_norm matmul mm rsub softmax truediv")
@@ -67,18 +68,26 @@ _COUNTERPARTS = {name: ops.split() for names, ops in _TABLE.items() for name in 
 def translated(settings: Mapping[str, Any]) -> Dict[str, Any]:
     """A policy's arguments for Habana's settings, whose types have been checked."""
     arguments = {ours: settings[theirs] for theirs, ours in SWITCHES.items() if theirs in settings}
-    low, wide = (set(map(_plain, settings.get(key, ()))) for key in (LOW_PRECISION_KEY, FLOAT32_KEY))
+    low_key, wide_key = _keys_of_lists(settings)
+    low, wide = (set(map(_plain, settings.get(key, ()))) for key in (low_key, wide_key))
     if low & wide:
-        raise UserError(f"Both {LOW_PRECISION_KEY} and {FLOAT32_KEY} hold {_listed(low & wide)}. Keep each op in one.")
-    if not settings.get(AUTOCAST):
-        return dict(arguments, autocast=None) if AUTOCAST in settings else arguments
-    low = low if LOW_PRECISION_KEY in settings else set(_LOW_PRECISION) - wide
-    wide = wide if FLOAT32_KEY in settings else set(_FLOAT32) - low
+        raise UserError(f"Both {low_key} and {wide_key} hold {_listed(low & wide)}. Keep each op in one.")
+    if not (settings.get(AUTOCAST) or settings.get(HMP)):
+        return dict(arguments, autocast=None) if AUTOCAST in settings or HMP in settings else arguments
+    low = low if low_key in settings else set(_LOW_PRECISION) - wide
+    wide = wide if wide_key in settings else set(_FLOAT32) - low
     _report_unmatched((low | wide) - set(_COUNTERPARTS))
     low_ops, wide_ops = _counterparts(low), _counterparts(wide)
     if low_ops & wide_ops:
         report_once(f"Both of the Gaudi config's lists lead to {_listed(low_ops & wide_ops)}, which stays in float32.")
     return dict(arguments, autocast="bfloat16", low_precision_ops=low_ops - wide_ops, float32_ops=wide_ops)
+
+
+def _keys_of_lists(settings: Mapping[str, Any]) -> List[str]:
+    """The keys of the two lists: those of the method that is switched on, or else the other's."""
+    kinds = zip((LOW_PRECISION_KEY, FLOAT32_KEY), HMP_LISTS)
+    ranked = [keys if settings.get(AUTOCAST) else keys[::-1] for keys in kinds]
+    return [first if first in settings else second for first, second in ranked]
 
 
 def _plain(name: str) -> str:

@@ -16,9 +16,9 @@ _NAMES = values.list_of(values.text)
 _TYPES: Dict[str, values.ValueType] = {
     "format_version": values.integer(1),
     "autocast": lambda value: value,  # the policy itself checks it
-    **dict.fromkeys((*_LISTS, gaudi.LOW_PRECISION_KEY, gaudi.FLOAT32_KEY), _NAMES),
+    **dict.fromkeys((*_LISTS, *gaudi.LISTS), _NAMES),
     **{name + "_file": values.path for name in _LISTS},
-    **dict.fromkeys((gaudi.AUTOCAST, *gaudi.SWITCHES, *gaudi.SWITCHES.values()), values.boolean),
+    **dict.fromkeys((gaudi.AUTOCAST, gaudi.HMP, *gaudi.SWITCHES, *gaudi.SWITCHES.values()), values.boolean),
 }
 
 
@@ -46,7 +46,7 @@ def read_op_list(path: Path) -> List[str]:
 def _typed(raw: Mapping[Any, Any]) -> Dict[str, Any]:
     settings: Dict[str, Any] = {}
     for spelt, value in raw.items():
-        name = gaudi.OLDER_KEYS.get(normal_spelling(spelt), normal_spelling(spelt))
+        name = normal_spelling(spelt)
         if name not in _TYPES and name not in gaudi.BOOKKEEPING:
             raise UserError(f"A precision policy has no key {reprlib.repr(spelt)}.{suggest(name, _TYPES)}")
         if name in _TYPES and value is not None and value != "":

@@ -113,6 +113,16 @@ def test_a_gaudi_config_with_lists_of_its_own(caplog):
     assert PrecisionPolicy.parse({"use_habana_mixed_precision": True, "hmp_is_verbose": False}).autocast == "bfloat16"
 
 
+@pytest.mark.parametrize(
+    "hmp, autocast, expected", [(True, False, "Add"), (False, True, "Sub"), (True, True, "Sub"), (False, False, None)]
+)
+def test_a_gaudi_config_with_the_keys_of_both_methods_follows_the_one_that_is_on(hmp, autocast, expected):
+    settings = {"use_habana_mixed_precision": hmp, "hmp_bf16_ops": ["add"], "hmp_fp32_ops": ["sub"]}
+    settings.update(use_torch_autocast=autocast, autocast_bf16_ops=["sub"], autocast_fp32_ops=["add"])
+    policy = PrecisionPolicy.parse(settings)
+    assert (policy.autocast and policy.low_precision_ops) == (expected and (expected,))
+
+
 _VALUES = st.none() | st.booleans() | st.integers() | st.sampled_from(["bf16", "yes", "", "matmul", "add, mm", "\0"])
 _KEYS = st.sampled_from([*POLICY.as_dict(), "use_torch_autocast", "autocast_bf16_ops", "float32_ops_file", 3])
 
