@@ -1,22 +1,23 @@
-"""Reading text as people save it, and writing files that are whole or absent."""
+"""Reading text as people save it, and writing files and folders that are whole or absent, on any file system."""
 
 import codecs
 import contextlib
 import os
+import shutil
+import tempfile
 import uuid
 from pathlib import Path
-from typing import IO, Any, Iterator, Union
+from typing import IO, Any, Iterator
 
+from pipestages.base.paths import AnyPath, PathLike, as_path, files_under, remove_folder
 from pipestages.errors import UserError
-
-PathLike = Union[str, Path]
 
 
 @contextlib.contextmanager
 def open_bytes(path: PathLike) -> Iterator[IO[bytes]]:
     """Open a file to read. A failure to open or read it is a `UserError`."""
     try:
-        with open(path, "rb") as file:
+        with as_path(path).open("rb") as file:
             yield file
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
@@ -25,7 +26,7 @@ def open_bytes(path: PathLike) -> Iterator[IO[bytes]]:
 def read_text(path: PathLike, max_bytes: int = 1 << 30) -> str:
     """Read UTF-8, or UTF-16 with a byte-order mark, with every kind of line end turned into a newline."""
     with open_bytes(path) as file:
-        if os.fstat(file.fileno()).st_size > max_bytes:
+        if as_path(path).stat().st_size > max_bytes:
             raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
         data = file.read(max_bytes)
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
@@ -39,17 +40,52 @@ def read_text(path: PathLike, max_bytes: int = 1 << 30) -> str:
 @contextlib.contextmanager
 def atomic_write(path: PathLike, mode: str = "w") -> Iterator[IO[Any]]:
     """Open a file that takes the place of `path` only once it is complete and on disk."""
-    path = Path(path)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    target: Any = as_path(path)
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
     try:
-        with open(partial, mode) if "b" in mode else open(partial, mode, encoding="utf-8", newline="") as file:
+        with partial.open(mode) if "b" in mode else partial.open(mode, encoding="utf-8", newline="") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+        flush_to_disk(partial)
+        partial.replace(target)
     finally:
         with contextlib.suppress(FileNotFoundError):
             partial.unlink()
+
+
+def flush_to_disk(path: AnyPath) -> None:
+    """Make a local file or folder outlast a power cut. A store has done so when a file is closed."""
+    if isinstance(path, Path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def move_folder(source: Any, target: Any, last: str = "") -> None:
+    """Rename a folder. A store moves one file at a time, and then `last`, which vouches for the rest, comes last."""
+    if isinstance(source, Path):
+        source.rename(target)
+        return
+    for name in sorted(files_under(source), key=lambda name: name.startswith(last)):
+        (target / name).parent.mkdir()
+        (source / name).replace(target / name)
+    remove_folder(source)
+
+
+@contextlib.contextmanager
+def written_locally(folder: PathLike) -> Iterator[Path]:
+    """A folder for code that writes only local files: itself, or one whose files go to `folder` after the block."""
+    target = as_path(folder)
+    if isinstance(target, Path):
+        yield target
+        return
+    with tempfile.TemporaryDirectory(prefix="pipestages-") as scratch:
+        yield Path(scratch)
+        for name in files_under(Path(scratch)):
+            (target / name).parent.mkdir()
+            with atomic_write(target / name, "wb") as writer, Path(scratch, name).open("rb") as reader:
+                shutil.copyfileobj(reader, writer, 1 << 24)
 
 
 def bundled_configs() -> Path:

@@ -10,6 +10,7 @@ import re
 import reprlib
 from typing import Any, Callable, Dict, List, Optional
 
+from pipestages.base.paths import path_text
 from pipestages.errors import UserError, suggest
 
 ValueType = Callable[[Any], Any]
@@ -31,12 +32,12 @@ def text(value: Any) -> str:
 
 
 def path(value: Any) -> str:
-    """The type of a path, with `~` and `$VARIABLES` expanded. It need not exist.
+    """The type of a path or a `scheme://` address, with `~` and `$VARIABLES` expanded. It need not exist.
 
     Args:
         value: the raw setting.
     """
-    return os.path.expanduser(os.path.expandvars(text(value)))
+    return path_text(os.path.expanduser(os.path.expandvars(text(value))))
 
 
 def boolean(value: Any) -> bool:
