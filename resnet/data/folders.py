@@ -7,6 +7,7 @@ from typing import List, Optional, Sequence, Tuple
 
 import numpy as np
 
+from pipestages.base.files import open_bytes
 from pipestages.errors import UserError, suggest
 from resnet.data.pictures import SUFFIXES, decode
 from resnet.data.source import Images, MissingData, Source
@@ -23,7 +24,7 @@ class Files(Source):
         return len(self.paths)
 
     def read(self, indices: np.ndarray) -> Tuple[Images, np.ndarray]:
-        return [decode(self.paths[index], self.paths[index]) for index in indices], self._labels[indices]
+        return [_picture(self.paths[index]) for index in indices], self._labels[indices]
 
 
 def class_names(data_dir: Path) -> List[str]:
@@ -72,6 +73,11 @@ def open_files(patterns: Sequence[str]) -> Files:
             raise UserError(f"predict_file names {pattern}, where there is no image ({', '.join(SUFFIXES)}).")
         paths += found
     return Files(paths, [0] * len(paths))
+
+
+def _picture(path: str) -> Images:
+    with open_bytes(path) as file:
+        return decode(file, path)
 
 
 def _split_folder(data_dir: Path, training: bool) -> Optional[Path]:

@@ -1,37 +1,86 @@
 """Decoding image files, with Pillow."""
 
-from typing import Any
+import io
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from pipestages.base.notices import report_once
 from pipestages.errors import UserError
+from resnet.data import metadata
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
-_BILINEAR = getattr(Image, "Resampling", Image).BILINEAR  # The last Pillow for Python 3.6 has no Resampling.
+_KNOWN = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
+    "PNG": ".png",
+    "BMP": ".bmp",
+    "GIF": ".gif",
+    "WEBP": ".webp",
+    "TIFF": ".tif .tiff",
+    "PPM": ".ppm .pgm .pbm .pnm",
+    "AVIF": ".avif",
+    "JPEG2000": ".jp2",
+}
+_FORMATS = tuple(name for name in _KNOWN if name in Image.registered_extensions().values())
+SUFFIXES = tuple(suffix for name in _FORMATS for suffix in _KNOWN[name].split())
+FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # In the order of Pillow's numbers.
+_MAX_BYTES_TO_MEND = 1 << 28
+_TURNS = getattr(Image, "Transpose", Image)  # The last Pillow for Python 3.6 has no such enum.
+_UPRIGHT = {
+    2: _TURNS.FLIP_LEFT_RIGHT,
+    3: _TURNS.ROTATE_180,
+    4: _TURNS.FLIP_TOP_BOTTOM,
+    5: _TURNS.TRANSPOSE,
+    6: _TURNS.ROTATE_270,
+    7: _TURNS.TRANSVERSE,
+    8: _TURNS.ROTATE_90,
+}
 
 
-def decode(file: Any, origin: object) -> Image.Image:
-    """The image in a file, or at a path, as a viewer shows it: upright, 8-bit, and on white where it is transparent.
+def decode(file: IO[bytes], origin: object) -> Image.Image:
+    """The image in a file as a viewer shows it: upright, 8-bit grey or RGB, and on white where it is transparent.
 
     Pillow refuses an image of more than about 179 million pixels.
     """
     try:
-        with Image.open(file, formats=_FORMATS) as stored:
-            picture = ImageOps.exif_transpose(stored)
-            picture.load()
+        return _as_shown(_load_despite_metadata(file))
     except Image.UnidentifiedImageError:
         raise UserError(f"{origin} is not an image in one of the formats {', '.join(_FORMATS)}.") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow's parsers raise every kind of error on a damaged file.
         raise UserError(f"Cannot read {origin}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _load_despite_metadata(file: IO[bytes]) -> Image.Image:
+    try:
+        return _load(file)
+    except Exception:
+        file.seek(0)
+        bare = metadata.without_metadata(file.read(_MAX_BYTES_TO_MEND))
+        if bare is None:
+            raise
+        return _load(io.BytesIO(bare))
+
+
+def _load(file: IO[bytes]) -> Image.Image:
+    stored = Image.open(file, formats=_FORMATS)
+    if stored.format != "MPO" and getattr(stored, "is_animated", False):  # An MPO's other frames are previews.
+        report_once("Of an animation, or an image of several pages, only the first frame is used.")
+    stored.load()
+    turn = _UPRIGHT.get(metadata.orientation(stored) or 1)
+    return stored if turn is None else stored.transpose(turn)
+
+
+def _as_shown(picture: Image.Image) -> Image.Image:
     if picture.mode == "F":
-        raise UserError(f"{origin} has floating-point pixels, whose range is unknown. Save it with 8 or 16 bits.")
+        raise ValueError("it has floating-point pixels, whose range is unknown. Save it with 8 or 16 bits.")
     if picture.mode.startswith("I"):  # Pillow's own conversion clips 16 bits to 8 instead of scaling them.
-        return Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+        pixels = np.asarray(picture)
+        if pixels.min() < 0 or pixels.max() > 0xFFFF:
+            raise ValueError("it has signed or 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
+        return Image.fromarray((pixels >> 8).astype(np.uint8))
     if picture.mode in ("RGBA", "LA", "PA") or "transparency" in picture.info:
-        return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")
 
 
 def as_picture(image: Any, channels: int) -> Image.Image:
@@ -42,6 +91,6 @@ def as_picture(image: Any, channels: int) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def resized(picture: Image.Image, size: int, box: Any = None) -> np.ndarray:
+def resized(picture: Image.Image, size: int, box: Any = None, resample: str = "bilinear") -> np.ndarray:
     """The part `box` (left, top, right, bottom) of a picture, as uint8 [size, size, channels]."""
-    return np.asarray(picture.resize((size, size), _BILINEAR, box)).reshape(size, size, -1)
+    return np.asarray(picture.resize((size, size), FILTERS.index(resample), box)).reshape(size, size, -1)

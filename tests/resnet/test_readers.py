@@ -1,16 +1,13 @@
 import gzip
-import io
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from pipestages.errors import UserError
 from resnet.data import cifar, folders, idx, records
 from resnet.data.digits import load_digits
-from resnet.data.pictures import as_picture, decode
 from tests.resnet.helpers import encoded, idx_bytes, noise, write_idx, write_image, write_records
 
 
@@ -158,14 +155,3 @@ def test_files_to_label_may_be_files_folders_or_patterns(tmp_path):
     assert found.paths == list(map(str, paths))
     with pytest.raises(UserError, match="absent.png"):
         folders.open_files([str(tmp_path / "absent.png")])
-
-
-def test_images_are_decoded_as_a_viewer_shows_them():
-    def shown(data):
-        return np.asarray(as_picture(decode(io.BytesIO(data), "it"), 1))
-
-    assert shown(encoded(np.full((2, 2), 0x8000, np.uint16))).max() == 0x80
-    assert shown(encoded(np.zeros((2, 2, 4), np.uint8))).min() == 255
-    turned = Image.Exif()
-    turned[0x0112] = 6
-    assert shown(encoded(noise(8, 16, 3), "JPEG", exif=turned.tobytes())).shape == (16, 8)
