@@ -26,10 +26,17 @@ class BatchNorm:
         if not self.training:
             return tf.nn.fused_batch_norm(x, gamma, beta, mean, variance, self.epsilon, is_training=False)[0]
         if self.span == 1:
-            y, *observed = tf.nn.fused_batch_norm(x, gamma, beta, epsilon=self.epsilon)
+            y, *observed = self._fused(x, gamma, beta)
         else:
             y, *observed = self._pooled(x, gamma, beta)
         return moving.report(y, [mean, variance], observed)
+
+    def _fused(self, x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The op itself, since Graphcore's tf.nn.fused_batch_norm fails in training on float16 activations."""
+        empty = tf.constant([], tf.float32)
+        return tf.raw_ops.FusedBatchNormV3(
+            x=x, scale=gamma, offset=beta, mean=empty, variance=empty, epsilon=self.epsilon, is_training=True
+        )[:3]
 
     def _pooled(self, x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """What the fused op would return for the replicas' micro-batches joined into one."""

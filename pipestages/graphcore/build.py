@@ -7,12 +7,14 @@ from pipestages.core.options import PipelineStageOptions, RecomputationMode
 from pipestages.core.spec import ALL_DEVICES, PipelineSpec
 from pipestages.errors import UserError
 from pipestages.graphcore import sdk, system
+from pipestages.graphcore.one_stage import with_two_stages
 from pipestages.graphcore.ops import tracing
 from pipestages.graphcore.outputs import output_keywords
-from pipestages.graphcore.stages import watched_stages
+from pipestages.graphcore.stages import with_watched_stages
+from pipestages.graphcore.sums import with_summable_outputs
 from pipestages.graphcore.training import training_keywords
 from pipestages.portability.finding import refuse
-from pipestages.portability.limits import ipu_count, spec_findings
+from pipestages.portability.limits import ipu_count, scheduled_for_ipus, spec_findings
 from pipestages.schedule import PipelineSchedule
 from pipestages.tfcompat import tf
 
@@ -24,8 +26,11 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
             "pipeline() builds a graph op: call it in graph mode, at the top level of a graph or in a function given "
             "to ipu_compiler.compile. To loop, use repeat_count."
         )
-    refuse(spec_findings(spec, system.has_io_tiles()))
+    io_tiles = system.has_io_tiles()
+    spec = scheduled_for_ipus(spec, io_tiles)
+    refuse(spec_findings(spec, io_tiles))
     _check_release(spec)
+    spec = with_two_stages(with_summable_outputs(with_watched_stages(spec)))
     ordinal = _device_ordinal(spec)
     with tracing(spec.replicas) as pipeline:
         keywords = sdk.accepted(
@@ -82,7 +87,7 @@ def _layout(spec: PipelineSpec) -> Dict[str, Any]:
     mode, serialized = spec.recomputation.mode, spec.batch_serialization_iterations
     modes = sdk.find("RecomputationMode") or RecomputationMode  # without the enum, the keyword is refused too
     return {
-        "computational_stages": watched_stages(spec),
+        "computational_stages": [list(one.functions) if one.concurrent else one.functions[0] for one in spec.stages],
         "device_mapping": [list(stage.devices) if stage.concurrent else stage.devices[0] for stage in spec.stages],
         "pipeline_schedule": sdk.get("PipelineSchedule")[PipelineSchedule.parse(spec.schedule).name],
         "recomputation_mode": None if mode is RecomputationMode.Auto else modes[mode.name],

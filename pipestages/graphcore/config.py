@@ -5,6 +5,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Sequence, Tuple
 
+from pipestages.base.values import checked, choice
 from pipestages.core.plain import as_list
 from pipestages.errors import UserError
 from pipestages.graphcore import sdk
@@ -28,6 +29,9 @@ class Summary:
         return self.counts[ordinal] if ordinal < len(self.counts) else 0
 
 
+_OLDER_SCHEDULERS = ("Clustering", "PostOrder", "LookAhead", "ShortestPath")
+
+
 def _rounding(is_on: bool) -> Any:
     behaviour = sdk.find("StochasticRoundingBehaviour")  # a plain bool until 2.4
     return is_on if behaviour is None else behaviour.from_bool(is_on)
@@ -39,6 +43,12 @@ def _scheduler(name: str) -> Any:
         if algorithm.name.replace("_", "") == name.replace("_", "").upper():
             return algorithm
     raise UserError(f"scheduler is {name!r}; the choices are {', '.join(algorithm.name for algorithm in algorithms)}.")
+
+
+def _older_scheduler(name: Optional[str]) -> Optional[str]:
+    """Before there was an enum, a scheduler had a name, and no name stood for the best."""
+    chosen = checked("scheduler", (name or "ChooseBest").replace("_", ""), choice("ChooseBest", *_OLDER_SCHEDULERS))
+    return chosen if chosen in _OLDER_SCHEDULERS else None
 
 
 def _option(name: str) -> Callable[[Any], Dict[str, str]]:
@@ -88,7 +98,7 @@ def make_options(counts: Sequence[int], recompute: bool, settings: Mapping[str, 
             try:
                 _assign(options, path, value)
             except (AttributeError, ValueError):  # the vendor's answer to a name that it does not know is the latter
-                raise sdk.refusal(f"the key {key}, as its IPUConfig has no {path}", "3.4") from None
+                raise sdk.refusal(f"the key {key}, as its IPUConfig has no {path}", None) from None
     return options
 
 
@@ -118,6 +128,7 @@ def _make_older_options(selection: Any, recompute: bool, settings: Dict[str, Any
     rounding, exceptions = settings.pop("stochastic_rounding", None), settings.pop("fp_exceptions", None)
     options = sdk.call(
         "create_ipu_config",
+        scheduler_selection=_older_scheduler(settings.pop("scheduler", None)),
         disable_graph_outlining=settings.pop("no_outlining", None),
         max_cross_replica_sum_buffer_size=settings.pop(
             "max_cross_replica_sum_buffer_size", settings.pop("max_cross_replica_buffer_size", None)
@@ -125,7 +136,7 @@ def _make_older_options(selection: Any, recompute: bool, settings: Dict[str, Any
     )
     for key, value in settings.items():
         if value:
-            raise sdk.refusal(f"the key {key}", "2.1")
+            raise sdk.refusal(f"the key {key}, which pipestages sets through IPUConfig", "2.1")
     options = sdk.get("auto_select_ipus")(options, selection)
     if recompute:
         options = sdk.get("set_recomputation_options")(options, allow_recompute=True)

@@ -104,6 +104,10 @@ class Outfeed(_Queue):
 
     def dequeue(self, wait_for_completion: bool) -> Any:
         dequeue = self._queue.dequeue
+        # The keyword came when the launch of a computation became asynchronous. Since then, a control dependency on
+        # the pipeline no longer waits for its outfeed.
+        if "wait_for_completion" in sdk.parameters(dequeue) and tf.no_op().control_inputs:
+            wait_for_completion = True
         keywords = sdk.accepted(dequeue, {"wait_for_completion": wait_for_completion or None})
         with tf.device(_HOST):
             entries = dequeue(**keywords)

@@ -45,11 +45,25 @@ def cross_replica_sum(x: tf.Tensor, group_size: Optional[int] = None, name: Opti
         return tf.identity(x, name)
     if pipeline and group_size == pipeline.replicas:
         group_size = None  # which every release can do
-    return sdk.call("cross_replica_sum", x=tf.convert_to_tensor(x), replica_group_size=group_size, name=name)
+    total = sdk.call("cross_replica_sum", x=tf.convert_to_tensor(x), replica_group_size=group_size, name=name)
+    has_gradient = sdk.find("IPUConfig") is not None  # both came in 2.1
+    return total if has_gradient or not total.dtype.is_floating else _refusing_gradient(total)
+
+
+@tf.custom_gradient
+def _refusing_gradient(total: tf.Tensor) -> Any:
+    def gradient(upstream: tf.Tensor) -> tf.Tensor:
+        raise sdk.refusal(
+            "the gradient of cross_replica_sum, which cross_replica_mean and a ResNet's BN_span need too",
+            "2.1",
+            "Keep it off the way to the loss, with tf.stop_gradient on its argument",
+        )
+
+    return tf.identity(total), gradient
 
 
 def cross_replica_mean(x: tf.Tensor, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
-    """Made from the sum, which every release has and can differentiate."""
+    """Made from the sum, which every release has."""
     x, pipeline = tf.convert_to_tensor(x), current_tracing()
     if pipeline:
         size = (group_size or pipeline.replicas) if pipeline.replicas > 1 else 1

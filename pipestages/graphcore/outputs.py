@@ -5,8 +5,10 @@ from typing import Any, Dict, Sequence
 
 from pipestages.core.options import OutfeedMode
 from pipestages.core.spec import PipelineSpec, chosen_dtype
+from pipestages.errors import UserError
 from pipestages.graphcore import sdk
 from pipestages.graphcore.feeds import Outfeed
+from pipestages.graphcore.sums import sums_on_device
 from pipestages.tfcompat import nest, tf
 
 
@@ -22,8 +24,13 @@ def output_keywords(spec: PipelineSpec, device_ordinal: int) -> Dict[str, Any]:
         return {"outfeed_loss": True, "outfeed_queue": unread.for_replicas(spec.replicas)}
     elif outputs.mask and queue:
         queue.finish_with(functools.partial(_unmasked, outputs.mask))
-    if outputs.accumulate and sdk.takes("pipeline", "accumulate_outfeed"):
+    if sums_on_device(spec):
         keywords.update(accumulate_outfeed=True, accumulate_outfeed_dtype=outputs.accumulation_dtype)
+    elif outputs.accumulate and not isinstance(spec.count, int):
+        raise UserError(
+            "On IPUs, the host does the sums for an accumulate_outfeed_dtype other than float32, and it cannot follow "
+            "a tensor as gradient_accumulation_count. Give a number, or sum in float32 or in each output's own dtype."
+        )
     elif outputs.accumulate:
         count = spec.count * spec.batch_serialization_iterations
         queue.finish_with(

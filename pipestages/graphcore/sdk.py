@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from typing import Any, Callable, Dict, Mapping
+from typing import Any, Callable, Dict, Mapping, Optional
 
 from pipestages.core.backends import VENDOR_PACKAGE
 from pipestages.errors import UserError
@@ -27,8 +27,9 @@ _MODULES = {
     "ipu_scope": ("scopes",),
 }
 _ELSEWHERE = ("config", "utils")
-# For messages only.
+# The release that brought each keyword, by the published signatures. For messages only.
 _FIRST_RELEASE = {
+    "gradient_accumulation_count": "1.3",
     "batch_serialization_iterations": "1.3",
     "offload_activations": "1.3",
     "offload_gradient_accumulation_buffers": "1.3",
@@ -39,6 +40,13 @@ _FIRST_RELEASE = {
     "gradient_accumulation_dtype": "1.4",
     "recomputation_mode": "1.4",
     "wait_for_completion": "2.0",
+    "accumulate_outfeed": "2.1",
+    "accumulate_outfeed_dtype": "2.1",
+    "apply_gradients_args": "2.1",
+    "apply_gradients_kwargs": "2.1",
+    "compute_gradients_args": "2.1",
+    "compute_gradients_kwargs": "2.1",
+    "outfeed_mask": "2.2",
     "slice_options": "2.3",
     "buffer_depth": "2.4",
     "optimise_latency": "2.5",
@@ -77,13 +85,14 @@ def takes(name: str, parameter: str) -> bool:
 
 
 def accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Dict[str, Any]:
-    """`keywords` without those that are None. One that `function` lacks is refused."""
+    """`keywords` without those that are None. Any that `function` lacks are refused."""
     given = {name: value for name, value in keywords.items() if value is not None}
     known = parameters(function)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
-    for name in given:
-        if name not in known and not takes_any:
-            raise refusal(name, _FIRST_RELEASE.get(name, "3.4"))
+    missing = sorted(name for name in given if name not in known)
+    if missing and not takes_any:
+        releases = [_FIRST_RELEASE.get(name, "") for name in missing]
+        raise refusal(" and ".join(missing), max(releases) if all(releases) else None)
     return given
 
 
@@ -93,8 +102,10 @@ def call(symbol: str, **keywords: Any) -> Any:
     return function(**accepted(function, keywords))
 
 
-def refusal(option: str, release: str, way_out: str = "Leave it out") -> UserError:
-    return UserError(f"The installed Graphcore SDK cannot honour {option}. {way_out}, or use SDK {release} or later.")
+def refusal(option: str, release: Optional[str], way_out: str = "Leave it out") -> UserError:
+    """The error for what this release lacks. `release` is the first that has it, or None if that is not known."""
+    other = f"SDK {release} or later" if release else "an SDK that has it"
+    return UserError(f"The installed Graphcore SDK cannot honour {option}. {way_out}, or use {other}.")
 
 
 def queues_need_replicas() -> bool:

@@ -1,7 +1,8 @@
 """Wraps stages for the vendor, to refuse what it would accept in silence and then compute otherwise."""
 
 import contextlib
-from typing import Any, Iterator, List
+import dataclasses
+from typing import Any, Iterator
 
 from pipestages.base.notices import report_once
 from pipestages.core.spec import PipelineSpec, StageFunction
@@ -14,12 +15,12 @@ _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "Re
 _LOSSES = (tf.GraphKeys.LOSSES, tf.GraphKeys.REGULARIZATION_LOSSES)
 
 
-def watched_stages(spec: PipelineSpec) -> List[Any]:
-    entries = []
-    for number, stage in enumerate(spec.stages):
-        functions = [_watched(spec, number, function) for function in stage.functions]
-        entries.append(functions if stage.concurrent else functions[0])
-    return entries
+def with_watched_stages(spec: PipelineSpec) -> PipelineSpec:
+    stages = tuple(
+        dataclasses.replace(stage, functions=tuple(_watched(spec, number, function) for function in stage.functions))
+        for number, stage in enumerate(spec.stages)
+    )
+    return dataclasses.replace(spec, stages=stages)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from pipestages.engine import BuiltPipeline, Dataflow, built_pipelines, find_bui
 from pipestages.errors import UserError
 from pipestages.graph.effects import variable_of
 from pipestages.portability.finding import Finding, listed
-from pipestages.portability.limits import LOSS_WEIGHT, ipu_count, spec_findings
+from pipestages.portability.limits import LOSS_WEIGHT, ipu_count, scheduled_for_ipus, spec_findings
 from pipestages.portability.operations import operation_findings
 from pipestages.portability.scopes import capture_findings, variable_findings
 from pipestages.portability.values import feed_findings, output_findings, write_finding
@@ -34,7 +34,7 @@ def check_portable(op: tf.Operation, *, io_tiles: bool = False) -> List[Finding]
     built = _find(op)
     spec, flow = built.spec, built.flow
     findings = [
-        *spec_findings(spec, io_tiles),
+        *spec_findings(scheduled_for_ipus(spec, io_tiles), io_tiles),
         *([] if flow.trace.loss_weight is None else [LOSS_WEIGHT]),
         *_precision(built),
         *_neighbours(built),

@@ -1,5 +1,6 @@
 """The IPU's limits on the arguments of `pipeline()`. The Graphcore back end refuses what breaks them."""
 
+import dataclasses
 from typing import Iterator, List, Set
 
 from pipestages.core.options import RecomputationMode, ReductionMethod
@@ -26,6 +27,20 @@ def spec_findings(spec: PipelineSpec, io_tiles: bool = False) -> List[Finding]:
     if spec.schedule in _SCHEDULES:
         findings += [*_count(spec, io_tiles), *_recomputation(spec)]
     return findings
+
+
+def scheduled_for_ipus(spec: PipelineSpec, io_tiles: bool = False) -> PipelineSpec:
+    """`spec`, under Sequential if it has nothing to overlap and its own schedule would be refused.
+
+    That goes for a single stage, and for inference on one IPU. The vendor's applications run both without a pipeline,
+    so their configs heed no rule on the count.
+    """
+    if len(spec.stages) > 1:
+        infers_on_one_ipu = not spec.training and len(set(spec.flat_device_mapping)) == 1
+        if not infers_on_one_ipu or (spec.schedule in _SCHEDULES and not list(_count(spec, io_tiles))):
+            return spec
+    recomputation = dataclasses.replace(spec.recomputation, mode=RecomputationMode.Auto)
+    return dataclasses.replace(spec, schedule=SEQUENTIAL, recomputation=recomputation)
 
 
 def ipu_count(spec: PipelineSpec) -> int:
@@ -84,10 +99,6 @@ def _engine_options(spec: PipelineSpec) -> Iterator[str]:
 
 
 def _layout(spec: PipelineSpec) -> Iterator[Finding]:
-    if len(spec.stages) < 2:
-        yield Finding(
-            "one_stage", "On IPUs, a Pipeline requires at least two stages. Cut this one; both may use IPU 0."
-        )
     devices = [device for stage in spec.stages for device in stage.devices]
     if spec.training and spec.schedule is INTERLEAVED and len(set(devices)) < len(devices):
         yield Finding(

@@ -237,12 +237,10 @@ def test_faults_in_the_call_name_their_place(model, message):
         build(model.set_start_point("parts.0", 1))
 
 
-def test_graphcore_refuses_a_cut_through_a_call_and_one_stage(install):  # noqa: F811
+def test_graphcore_refuses_a_cut_through_a_call(install):  # noqa: F811
     install()
     with pytest.raises(UserError, match="'parts__0' cannot be expressed on the Graphcore back end"):
         build(Wrapped(lambda f: f()).set_start_point("parts.0", 1), pipeline_schedule="Sequential")
-    with pytest.raises(UserError, match="requires at least two stages"):
-        build(Wrapped(lambda f: f()).set_start_point("parts.0", 0), pipeline_schedule="Sequential")
 
 
 @pytest.mark.parametrize("path", ["blocks__2", "blocks.2", "blocks[2]", "blocks[-1]", " blocks[ 2 ]"])

@@ -68,6 +68,7 @@ class IPUOutfeedQueue(Queue):
         super().__init__(sdk, given)
         self.keeps_all = sdk.IPUOutfeedMode(given["outfeed_mode"] or "all") is sdk.IPUOutfeedMode.ALL
         self.enqueued, self.entries = False, []
+        self.arrivals = []  # for each entry, the number of the Session.run that made it
         if sdk.release < "2.0":
             self.dequeue = lambda: IPUOutfeedQueue.dequeue(self)
 
@@ -81,7 +82,10 @@ class IPUOutfeedQueue(Queue):
 
     def dequeue(self, wait_for_completion=False):
         def take():
-            entries, self.entries = self.entries, []
+            # From 2.0 a launch returns at once, so the entries of this very run are still on their way.
+            waits = wait_for_completion or self.sdk.release < "2.0"
+            ready = sum(waits or run < self.sdk.runs for run in self.arrivals)
+            entries, self.entries, self.arrivals = self.entries[:ready], self.entries[ready:], self.arrivals[ready:]
             columns = [np.array([e[i] for e in entries], d.as_numpy_dtype) for i, d in enumerate(self.dtypes)]
             return columns if self.keeps_all else [column[-1] for column in columns]
 
@@ -106,7 +110,12 @@ class Pipeline:
         @tf.custom_gradient
         def joined(x):
             self.joins.append((x, tf.identity(x), group_size, mean))
-            return self.joins[-1][1], lambda upstream: self.join(upstream, group_size)
+            return self.joins[-1][1], gradient
+
+        def gradient(upstream):
+            if self.sdk.release < "2.1":
+                raise LookupError("No gradient defined for operation of the type IpuCrossReplicaSum")
+            return self.join(upstream, group_size)
 
         return joined(x)
 
@@ -140,8 +149,11 @@ class Pipeline:
             outfed = result.loss if given["outfeed_loss"] else [v for v, hidden in zip(outfed, mask) if not hidden]
         if tf.nest.flatten(outfed):
             given["outfeed_queue"].enqueue(outfed)
-            if given.get("accumulate_outfeed_dtype"):
-                given["outfeed_queue"].dtypes = [given["accumulate_outfeed_dtype"]] * len(tf.nest.flatten(outfed))
+            if given.get("accumulate_outfeed"):
+                queue = given["outfeed_queue"]
+                queue.dtypes = [
+                    accumulator_dtype(tensor, given["accumulate_outfeed_dtype"]) for tensor in queue.tensors
+                ]
         pairs = result.opt.compute_gradients(result.loss) if given["optimizer_function"] else []
         self.first_joins, self.joins = self.joins, []
         if pairs:
@@ -179,7 +191,9 @@ class Pipeline:
                 entry = [np.array(rows if replicas > 1 else rows[0], dtype.as_numpy_dtype) for dtype, rows in columns]
                 if number and self.given.get("accumulate_outfeed") and queue is self.given["outfeed_queue"]:
                     entry = [total + value for total, value in zip(queue.entries.pop(), entry)]
+                    queue.arrivals.pop()
                 queue.entries.append(entry)
+                queue.arrivals.append(self.sdk.runs)
         if self.totals:
             reduce = np.sum if self.method == "SUM" else np.mean
             for replica, feed in enumerate(feeds):
@@ -196,6 +210,21 @@ class Pipeline:
 
     def _fetch(self, fetches, feed=None):
         return self.sdk.session.run(fetches, feed, options=tf.RunOptions(inter_op_thread_pool=-1))  # on this thread
+
+
+def accumulator_dtype(tensor, choice):
+    dtype = tensor.dtype if choice is None else choice if isinstance(choice, tf.DType) else choice(tensor)
+    if not {dtype, tensor.dtype} <= {tf.float16, tf.float32}:
+        raise TypeError(f"An accumulator takes float16 or float32, not {tensor.dtype.name} into {dtype.name}")
+    return dtype
+
+
+def fused_batch_norm(x, scale, offset, mean=None, variance=None, epsilon=0.001, is_training=True):
+    """The vendor's tf.nn.fused_batch_norm, whose empty statistics have the dtype of the activations."""
+    mean, variance = (tf.constant([], x.dtype) if value is None else value for value in (mean, variance))
+    return tf.raw_ops.FusedBatchNormV3(
+        x=x, scale=scale, offset=offset, mean=mean, variance=variance, epsilon=epsilon, is_training=is_training
+    )[:3]
 
 
 def spread(value):

@@ -58,6 +58,7 @@ class Sdk:
         self.options, self.feed_names, self.seeds = None, set(), []
         self.device, self.compiling, self.pipelines_compiled = None, False, 0
         self.session, self.tracing = None, None
+        self.runs, self.is_running = 0, False
         for name in ("pipeline", "compile", "configure_ipu_system"):
             setattr(self, name, self._strict(name, getattr(self, "_" + name)))
         kinds = [machine.IPUInfeedQueue, machine.IPUOutfeedQueue, machine.CrossReplicaOptimizer]
@@ -66,7 +67,7 @@ class Sdk:
             setattr(self, kind.__name__, type(kind.__name__, (kind,), {"__init__": start}))
 
     def install(self, monkeypatch):
-        """Make the release's modules importable, and note which session is running."""
+        """Make the release's modules importable, change what its TensorFlow changes, and follow the sessions."""
         modules = {"": types.ModuleType(PACKAGE)}
         for home, names in MODULES.items():
             for name in entries(names, self.release):
@@ -78,9 +79,15 @@ class Sdk:
         run = tf.Session.run
 
         def noting_run(session, *args, **kwargs):
-            self.session = session
-            return run(session, *args, **kwargs)
+            if self.is_running:  # the machine calls back
+                return run(session, *args, **kwargs)
+            self.session, self.runs, self.is_running = session, self.runs + 1, True
+            try:
+                return run(session, *args, **kwargs)
+            finally:
+                self.is_running = False
 
+        monkeypatch.setattr(tf.nn, "fused_batch_norm", machine.fused_batch_norm)
         monkeypatch.setattr(tf.Session, "run", noting_run)
         return self
 
@@ -154,11 +161,19 @@ class Sdk:
             convolutions=Group(poplar_options={}),
             optimizations=Group(enable_graph_outlining=True),
         )
+        if self.release == "3.4":  # the only release of which all the names are known
+            buffers = ("cross_replica_sum", "reduce_scatter", "reduce_many")
+            vars(options.optimizations).update({f"maximum_{name}_buffer_size": 0 for name in buffers})
+            vars(options.optimizations).update(minimum_remote_tensor_size=128)
+            vars(options).update(norms=Group(use_stable_statistics=False), compilation_poplar_options={})
         vars(options)["configure_ipu_system"] = lambda: self.configure_ipu_system(options)
         return options
 
-    def create_ipu_config(self, disable_graph_outlining=False, max_cross_replica_sum_buffer_size=0):
+    def create_ipu_config(
+        self, disable_graph_outlining=False, max_cross_replica_sum_buffer_size=0, scheduler_selection=""
+    ):
         return SimpleNamespace(
+            scheduler=scheduler_selection,
             device_config=[],
             speed_size_config=SimpleNamespace(allow_recompute=False),
             outline=not disable_graph_outlining,

@@ -105,7 +105,6 @@ REFUSED = {
     "recompute differs": {"recompute": [True, False]},
     "optimizer_stage": {"optimizer_function": None, "optimizer_stage": lambda *outputs: outputs},
     "multiple of 4": {"count": 6},
-    "at least two": {"stages": [first]},
     "int64": {"data": np.arange(8, dtype=np.int64)},
     "optimizer_function writes": {"optimizer_function": lambda rate, loss: sgd(rate, counted(loss))},
     "Stage 0 writes": {"stages": [lambda rate, x: first(rate, counted(x)), last]},

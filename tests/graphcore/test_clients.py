@@ -8,6 +8,12 @@ import pytest
 from estimators import IPUPipelineEstimator, IPURunConfig, RunConfig
 from pipestages import graphcore
 from pipestages.cli.main import main
+from pipestages.run import Mode
+from pipestages.run.inference import infer
+from pipestages.run.job import load_job
+from pipestages.run.runner import Runner, fresh_graph
+from pipestages.tfcompat import tf
+from tests.bert.helpers import tiny
 from tests.estimators import helpers
 from tests.graphcore.test_configuration import last_options, own_options
 
@@ -45,6 +51,58 @@ def test_the_command_line_trains_and_evaluates_a_resnet(install, resnet, tmp_pat
     assert sdk.calls["IPUInfeedQueue"][0]["prefetch_depth"] == 7
     assert last_options(sdk).convolutions.poplar_options == {"enableConvDithering": "true"}
     assert last_options(sdk).auto_select_ipus == 4
+
+
+@pytest.mark.parametrize("release", ["1.2", "3.4"])
+def test_the_default_resnet_builds_with_half_precision_activations(install, release):
+    install(release)
+    build_training(load_job().model)
+
+
+def build_training(model):
+    with fresh_graph(model.config):
+        Runner(model, Mode.TRAIN).build(model.train_data(0))
+
+
+@pytest.mark.parametrize(
+    "name, settings",
+    [
+        ("resnet8_test", {}),
+        pytest.param("resnet50_base", {"image_size": 32}, marks=pytest.mark.thorough),
+        pytest.param("resnet50_gn_16ipus", {"image_size": 32}, marks=pytest.mark.thorough),
+    ],
+)
+def test_graphcores_resnets_without_cuts_build(install, shared_data, name, settings):
+    sdk, path = install(), shared_data / "graphcore-configs" / "cnns" / "configs.yml"
+    model = load_job(str(path), name, [{"generated_data": True, **settings}]).model
+    build_training(model)
+    assert last_options(sdk).auto_select_ipus == model.config["replicas"]
+
+
+@pytest.mark.thorough
+def test_a_resnet_without_cuts_equals_its_plain_loop(install, resnet):
+    install()
+    settings = ["pipeline_splits=null", "gradient_accumulation_count=3", "enable_recomputation=yes"]
+    assert main(["verify", *resnet, "--steps", "2", *(f"--set={setting}" for setting in settings)]) == 0
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        pytest.param([["emb", "pos", "hid", "hid", "loc"]], marks=pytest.mark.thorough),
+        [["emb", "pos"], ["hid", "hid"], ["loc"]],
+    ],
+)
+def test_bert_predicts_on_one_ipu_as_on_the_engine(install, stages):
+    layout = {"pipeline_stages": stages, "device_mapping": [0] * len(stages), "pipeline_schedule": "Grouped"}
+    model = tiny(
+        **layout, generated_data=True, gradient_accumulation_count=2, micro_batch_size=64, partials_type="half"
+    )
+    expected = infer(model, Mode.PREDICT, None).outputs
+    sdk = install()
+    found = infer(model, Mode.PREDICT, None).outputs
+    tf.nest.map_structure(lambda one, other: np.testing.assert_allclose(one, other, atol=1e-6), found, expected)
+    assert last_options(sdk).auto_select_ipus == 1
 
 
 def test_a_resnet_on_the_oldest_release_equals_its_plain_loop(install, resnet):

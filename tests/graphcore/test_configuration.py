@@ -100,6 +100,13 @@ def test_settings_are_applied_in_the_releases_form(install, release, caplog):
     assert "on IPUs either: profile." in caplog.text
 
 
+def test_the_scheduler_is_a_keyword_of_the_oldest_release(install):
+    sdk = install("1.2")
+    graphcore.use_settings({"scheduler": "shortest_path"})
+    Program()
+    assert last_options(sdk).scheduler == "ShortestPath"
+
+
 def test_settings_that_share_a_dict_are_merged(install):
     sdk = install()
     graphcore.use_settings({"enable_conv_dithering": True, "gather_conv_output": False, "scheduler": "ShortestPath"})
@@ -109,7 +116,13 @@ def test_settings_that_share_a_dict_are_merged(install):
 
 
 @pytest.mark.parametrize(
-    "release, key, value", [("2.0", "num_io_tiles", 32), ("2.1", "stable_norm", True), ("3.4", "scheduler", "best")]
+    "release, key, value",
+    [
+        ("2.0", "num_io_tiles", 32),
+        ("2.1", "stable_norm", True),
+        ("3.4", "scheduler", "best"),
+        ("1.2", "scheduler", "best"),
+    ],
 )
 def test_a_setting_that_the_release_lacks_is_refused(install, release, key, value):
     install(release)

@@ -126,6 +126,9 @@ PORTABLE = {
         lambda x: x * tf.slice(x, [tf.argmax(x, 0, output_type="int32")], [1])
     ),
     "float16": lambda: with_last(squared, precision=ps.PrecisionPolicy(autocast="float16")),
+    "one stage": lambda: Program([lambda *values: last(*first(*values))], 3, pipeline_schedule="Interleaved"),
+    "inference on one device, with any count": lambda: inference(same, same, same, device_mapping=[0, 0, 0]),
+    "summed integers": lambda: inference(same, lambda x: tf.cast(x, tf.int32), accumulate_outfeed=True),
     "Keras's learning phase": learning_phase,
     "batch serialization": lambda: Program(count=3, batch_serialization_iterations=2),
 }
@@ -133,7 +136,6 @@ PORTABLE = {
 REFUSED = [
     ("count", "multiple of 4, such as 8", lambda: Program(count=6)),
     ("dynamic_shape", "strided_slice", lambda: with_first(lambda x: x * tf.reduce_sum(x[: tf.cast(x[0], tf.int32)]))),
-    ("one_stage", "two stages", lambda: inference(same)),
     ("schedule", "GPipe", lambda: Program(pipeline_schedule="gpipe")),
     ("schedule", "ZeroBubble,", lambda: Program(pipeline_schedule="ZeroBubble")),
     ("schedule", "Looped", lambda: Program(pipeline_schedule="Looped", device_mapping=[0, 0])),

@@ -7,6 +7,7 @@ import pytest
 
 import pipestages as ps
 from pipestages.errors import UserError
+from pipestages.graphcore import sdk as lookup
 from pipestages.tfcompat import tf
 from tests.graphcore.model import RATE, Program, X, assert_close, first, last, plain_loop, sgd
 from tests.graphcore.releases import DEPRECATED, MODULES, RELEASES, SIGNATURES, entries
@@ -23,6 +24,31 @@ def test_the_table_holds_the_published_signatures(shared_data):
         for name in set(symbols).intersection(w.split("@")[0] for names in MODULES.values() for w in names.split()):
             homes = [f"tensorflow.python.ipu.{home}" for home in MODULES if name in entries(MODULES[home], release)]
             assert symbols[name]["module"] in homes if symbols[name] else not homes
+
+
+def test_a_refusal_names_the_release_in_which_the_table_has_the_keyword(install):
+    checked = 0
+    for symbol in ("pipeline", "PipelineStageOptions", "OptimizerFunctionOutput", "IPUInfeedQueue", "IPUOutfeedQueue"):
+        names = [{entry.split("=")[0] for entry in entries(SIGNATURES[symbol], release)} for release in RELEASES]
+        for earlier, release, before, after in zip(RELEASES, RELEASES[1:], names, names[1:]):
+            for name in after - before:
+                install(earlier)
+                with pytest.raises(UserError, match=f"{name}.*SDK {release} or later"):
+                    lookup.accepted(lookup.get(symbol), {name: 1})
+                checked += 1
+    assert checked == 22
+
+
+def test_a_refusal_names_a_release_that_has_all_the_options(install):
+    install("1.2")
+    with pytest.raises(UserError, match="gradient_accumulation_dtype and offload_weights.*SDK 1.4 or later"):
+        Program(offload_weights=True, gradient_accumulation_dtype=tf.float32)
+
+
+def test_a_refusal_names_no_release_where_none_is_known(install):
+    install("2.0")
+    with pytest.raises(UserError, match="replica_group_size. Leave it out, or use an SDK that has it.$"):
+        lookup.accepted(lambda x, name=None: x, {"replica_group_size": 2})
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -56,6 +82,10 @@ def test_inference_outfeeds_a_dict(install, release):
     assert not sdk.options.speed_size_config.allow_recompute
 
 
+def pooled(rate, hidden, x):
+    return last(rate, ps.cross_replica_mean(hidden), x)
+
+
 SERIALIZED = {"batch_serialization_iterations": 2}
 SLICES = {"weight_update_poplar_options": ps.PipelineStageOptions(slice_options={"availableMemoryProportion": "0.1"})}
 # The name in the refusal, the first release that has it, and a use.
@@ -67,6 +97,7 @@ ARRIVALS = [
     ("gradient_accumulation_dtype", "1.4", lambda: Program(gradient_accumulation_dtype=tf.float32)),
     ("recomputation_mode", "1.4", lambda: Program(recomputation_mode="RecomputeThenBackpropagate")),
     ("wait_for_completion", "2.0", lambda: Program().outfeed.dequeue(wait_for_completion=True)),
+    ("gradient of cross_replica_sum", "2.1", lambda: Program([first, pooled], replicas=2)),
     ("concurrent stages", "2.2", lambda: Program([[first], last])),
     ("-1 in device_mapping", "2.2", lambda: Program(device_mapping=[-1, 1])),
     ("tensor as gradient_accumulation_count", "2.3", lambda: Program(count=tf.constant(4))),
@@ -85,6 +116,28 @@ def test_an_option_is_refused_by_name_until_its_release(install, name, release, 
     install(release)
     with tf.Graph().as_default():
         use()
+
+
+def test_an_old_release_joins_replicas_off_the_way_to_the_loss(install):
+    def reporting(rate, hidden, x):
+        rate, loss = last(rate, hidden, x)
+        return rate, loss, ps.cross_replica_mean(tf.stop_gradient(loss))
+
+    install("2.0")
+    program = Program([first, reporting], replicas=2, optimizer_function=lambda rate, loss, mean: sgd(rate, loss))
+    (found, (_, _, means)), (weights, losses) = program.run(), plain_loop(replicas=2)
+    assert_close((found, means[:, 1]), (weights, losses[0].mean(axis=1)))
+
+
+@pytest.mark.parametrize("release", ["1.4", "2.0", "3.4"])
+def test_a_dequeue_behind_the_pipeline_has_the_entries_of_that_run(install, release):
+    install(release)
+    program = Program(outfeed_loss=True)
+    with tf.control_dependencies([program.op]):
+        losses = program.outfeed.dequeue()
+    with ps.Session() as session:
+        session.run([tf.global_variables_initializer(), program.infeed.initializer])
+        assert_close(np.array([session.run(losses) for _ in range(2)]), plain_loop(steps=2)[1][..., 0])
 
 
 def test_every_hint_reaches_the_vendor(install):
