@@ -10,6 +10,7 @@ from pipestages.base import values
 from pipestages.base.values import boolean, choice, either, integer, list_of, mapping_of, number, path, positive, text
 from pipestages.config.keys import FREE, IPU, PLANNER_KEYS, Key, for_commands, without_effect
 from pipestages.optim.rates import BERT_SCHEDULES
+from pipestages.run.storage.hub import COMMITS
 
 PRETRAINING, SQUAD, GLUE = "pretraining", "SQuAD", "GLUE"
 
@@ -124,8 +125,9 @@ _SCHEDULE = for_commands(
 
 _DATA = for_commands(
     Key("allow_checkpoint_mismatch", boolean, False, FREE, doc="Load `init_checkpoint` even if it does not fit."),
-    Key("vocab_file", path, doc="A `vocab.txt`, or a model that has one; unset, that of `init_checkpoint`."),
-    Key("do_lower_case", boolean, True, doc="Lower the case of text and remove its accents."),
+    Key("vocab_file", path, doc="A `vocab.txt`, a `tokenizer.json` or a model; unset, that of `init_checkpoint`."),
+    Key("do_lower_case", boolean, doc="Lower the case of text; unset, as the checkpoint or the vocabulary does."),
+    COMMITS,
     Key("train_file", path, doc="The training data of pre-training or SQuAD."),
     Key("predict_file", path, role=FREE, aliases=("eval_file", "test_file"), doc="The data to evaluate or predict."),
     Key("duplicate_factor", integer(1), 5, doc="How many times pre-training examples cover the text."),

@@ -5,13 +5,15 @@ from typing import Any, Dict, Mapping, Optional
 
 from bert.keys import KEYS, PRETRAINING
 from bert.settings import resolve
-from bert.tasks import TASKS
-from bert.vocabulary import find_vocabulary
+from bert.tasks import TASKS, Task
+from bert.vocabulary import with_vocabulary
+from bert.weights.description import DROPOUTS
 from bert.weights.export import export_model
 from pipestages.errors import UserError
 from pipestages.optim import rates
 from pipestages.run import Config, Examples, Mode, Model, Program
 from pipestages.run.model import Arrays, Shapes, program_of
+from pipestages.run.storage import hub
 
 HUGGING_FACE_FOLDER = "huggingface"
 
@@ -25,12 +27,28 @@ class BertModel(Model):
 
     def __init__(self, config: Config) -> None:
         super().__init__(resolve(config))
-        self._task = TASKS[self.config["task"]](self.config)
+        self._tasks: Dict[str, Task] = {}
+        if self._task.reads_text():
+            self.config = with_vocabulary(self.config)
         rates.bert_schedule(self.config, self.config["num_train_steps"] or 2**31)  # Checks its keys, for `plan`.
 
     @classmethod
     def recognises(cls, settings: Mapping[str, Any]) -> bool:
         return "task" in settings or "num_attention_heads" in settings
+
+    def kept_settings(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        # Runs without hub_commits are from before dropout rates were taken from init_checkpoint.
+        names = ["do_lower_case", *(() if hub.COMMITS.name in saved else DROPOUTS)]
+        kept = {name: saved[name] for name in names if saved.get(name) is not None and name not in self.config.given}
+        return {**kept, **hub.kept_commits(self.config, saved)}
+
+    @property
+    def _task(self) -> Task:
+        """The data, which is read anew if a saved run keeps another tokenizer."""
+        tokenizer = repr((self.config["do_lower_case"], self.config["hub_commits"]))
+        if tokenizer not in self._tasks:
+            self._tasks = {tokenizer: TASKS[self.config["task"]](self.config)}
+        return self._tasks[tokenizer]
 
     def program(self, mode: Mode, learning_rate: Any) -> Program:
         from bert.program import pipeline_parts
@@ -66,7 +84,7 @@ class BertModel(Model):
     def initial_weights(self, shapes: Shapes) -> Arrays:
         from bert.weights.load import load_weights
 
-        return load_weights(self.config, shapes, self._task.labels())
+        return load_weights(self.config, shapes)
 
     def serving_inputs(self) -> Any:
         from pipestages.tfcompat import tf
@@ -81,8 +99,7 @@ class BertModel(Model):
     def export_weights(self, weights: Arrays, folder: Path) -> Optional[Path]:
         if self.config["groupbert"]:  # transformers has no such model.
             return None
-        vocabulary = find_vocabulary(self.config["vocab_file"])
-        export_model(self.config, weights, folder / HUGGING_FACE_FOLDER, vocabulary, self._task.labels())
+        export_model(self.config, weights, folder / HUGGING_FACE_FOLDER, self._task.labels())
         return folder / HUGGING_FACE_FOLDER
 
 

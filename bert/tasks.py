@@ -1,8 +1,9 @@
 """Each task's side of a run: which files it reads, how it is scored, and what it writes."""
 
 import abc
+import contextlib
 from pathlib import Path
-from typing import Dict, Optional, Sequence, Type
+from typing import Dict, List, Optional, Sequence, Type
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from bert.keys import GLUE, PRETRAINING, SQUAD
 from bert.settings import label_count
 from bert.vocabulary import load_tokenizer
 from pipestages.base.notices import report_once
+from pipestages.base.paths import as_path
 from pipestages.errors import UserError
 from pipestages.run import Config, Mode
 from pipestages.run.model import Arrays
@@ -42,6 +44,11 @@ class Task(abc.ABC):
 
     def epoch_size(self) -> float:
         return len(self.training_source())
+
+    def reads_text(self) -> bool:
+        """Whether the config names data that needs the tokenizer."""
+        names_data = any(self._config[key] for key in ("train_file", "predict_file", "data_dir"))
+        return names_data and not self._config["generated_data"]
 
     def labels(self) -> Sequence[str]:
         """The names of a classifier's logits."""
@@ -84,20 +91,38 @@ class Pretraining(Task):
             "nsp_acc": totals["nsp_correct"] / examples,
         }
 
-    def _read(self, mode: Mode) -> Optional[data.Source]:
+    def reads_text(self) -> bool:
+        with contextlib.suppress(UserError):  # Missing data is reported when it is needed.
+            return super().reads_text() and any(_is_text(self._split(mode)) for mode in (Mode.TRAIN, Mode.EVAL))
+        return False
+
+    def _split(self, mode: Mode) -> List[str]:
+        """`python -m bert.data` writes both splits to one folder, and neither may leak into the other."""
         patterns = self._files(mode)
         if patterns is None:
+            return []
+        own, other = ("train-", "held-out-") if mode is Mode.TRAIN else ("held-out-", "train-")
+        files = find_files(patterns, f"{own}*.tfrecord*", "*.tfrecord*", "*.txt", expected=f"{other}*.tfrecord*")
+        names = [as_path(file).name for file in files]
+        kept = [file for file, name in zip(files, names) if not name.startswith(other)]
+        if len(kept) == len(files) or not any(name.startswith(own) for name in names):
+            return files
+        report_once(f"Of {patterns}, {'training' if mode is Mode.TRAIN else 'evaluation'} leaves out {other}*.")
+        return kept
+
+    def _read(self, mode: Mode) -> Optional[data.Source]:
+        files = self._split(mode)
+        if not files:
             return None
-        # `python -m bert.data` writes both splits to one folder, and neither may leak into the other.
-        split = "train" if mode is Mode.TRAIN else "held-out"
-        files = find_files(patterns, f"{split}-*.tfrecord*", "*.tfrecord*", "*.txt")
-        if mode is Mode.TRAIN and any(Path(file).name.startswith("held-out-") for file in files):
-            report_once(f"train_file {patterns} takes in held-out records too, so their loss will flatter the model.")
-        if not all(file.lower().endswith(".txt") for file in files):
+        if not _is_text(files):
             return data.pretraining_records(files, self._shape)
         copies = self._config["duplicate_factor"] if mode is Mode.TRAIN else 1
         masking = data.Masking(duplicate_factor=copies)
         return data.pretraining_text(files, load_tokenizer(self._config), self._shape, masking)
+
+
+def _is_text(files: Sequence[str]) -> bool:
+    return bool(files) and all(file.lower().endswith(".txt") for file in files)
 
 
 class Squad(Task):

@@ -4,11 +4,11 @@ import argparse
 import logging
 import os
 import sys
-from typing import Optional, Sequence
+from typing import Any, Optional, Sequence
 
 from bert.config import from_config
 from bert.data import Masking, Shape, Tokenizer, write_pretraining_records
-from bert.vocabulary import find_vocabulary
+from pipestages.base import values
 from pipestages.errors import UserError
 
 
@@ -36,10 +36,12 @@ def _parser() -> argparse.ArgumentParser:
         add(flag, type=type(default), default=default, metavar="N", help=f"{meaning} (default: {default})")
 
     add("text", nargs="+", metavar="TEXT", help="text files, globs, or folders of .txt files")
-    add("--vocab-file", required=True, metavar="FILE", help="a vocab.txt, or the folder or name of a model with one")
+    add("--vocab-file", required=True, metavar="FILE", help="a vocab.txt, a tokenizer.json, or a model with either")
     add("--output", required=True, metavar="DIR", help="a new or empty folder")
     add("--static-mask", action="store_true", help="write Graphcore's layout, with the masked tokens first")
-    add("--cased", action="store_true", help="keep capitals and accents, for a cased vocabulary")
+    case: Any = {"dest": "do_lower_case", "action": "store_const"}
+    add("--cased", const=False, help="keep capitals and accents (default: as the vocabulary does)", **case)
+    add("--uncased", const=True, help="lower the case, even with a cased vocabulary", **case)
     add("--vocab-size", type=int, metavar="N", help="use only the first N tokens, for a model with a shorter table")
     number("--seq-length", Shape.seq_length, "tokens in an example")
     number("--max-predictions-per-seq", Shape.max_predictions_per_seq, "the most masked tokens in an example")
@@ -53,10 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _write(options: argparse.Namespace) -> None:
     masking = from_config(Masking, vars(options))
-    vocab_file = find_vocabulary(options.vocab_file)
-    if vocab_file is None:
-        raise UserError(f"--vocab-file is {options.vocab_file}, and there is no vocabulary there.")
-    tokenizer = Tokenizer(vocab_file, not options.cased, options.vocab_size)
+    tokenizer = Tokenizer(values.path(options.vocab_file), options.do_lower_case, options.vocab_size)
     tables = {"vocab_size": len(tokenizer), "max_position_embeddings": options.seq_length}
     shape = from_config(Shape, {**vars(options), **tables})
     counts = write_pretraining_records(options.text, options.output, tokenizer, shape, masking, options.held_out)

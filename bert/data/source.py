@@ -117,9 +117,8 @@ class PairSource(ArraySource):
         shape: Shape,
     ) -> None:
         tokenizer.check_fits(shape)
-        if second is not None:
-            shape.check_pairs()
-        head = np.array([0, tokenizer.cls_id, tokenizer.sep_id], np.int32)
+        self._second_segment = 0 if second is None else tokenizer.second_segment(shape)
+        head = np.array([tokenizer.pad_id, tokenizer.cls_id, tokenizer.sep_id], np.int32)
         self._tokens = np.concatenate([head, *texts])
         self._seq_length = shape.seq_length
         _check_size(self._tokens.nbytes)
@@ -150,7 +149,7 @@ class PairSource(ArraySource):
             is_sep = used - in_a - in_b - is_cls
             # The first three tokens are padding, [CLS] and [SEP].
             place = is_cls + 2 * is_sep + in_a * (a_start + slot - 1) + in_b * (b_start + slot - b_slot)
-            segment_ids = within(b_slot, length - b_slot)
+            segment_ids = within(b_slot, length - b_slot) * self._second_segment
             return {**fields, "input_ids": tf.gather(tokens, place), "input_mask": used, "segment_ids": segment_ids}
 
         return take

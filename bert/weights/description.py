@@ -1,17 +1,24 @@
 """What `init_checkpoint` says about itself: its architecture, vocabulary and labels."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any, Dict, List, Mapping
 
 from bert.config import BertConfig
+from bert.data.tokenizer_files import VOCABULARY, has_tokenizer, stated_lower_case
 from bert.keys import KEYS
 from pipestages.base.notices import report_once
+from pipestages.base.paths import as_path
 from pipestages.errors import UserError
 from pipestages.run import Config
 from pipestages.run.storage import hub
 
-VOCABULARY = "vocab.txt"
+# The keys that a published config and `BertConfig` share. Their defaults are the same too.
+SHARED_KEYS = (
+    "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "type_vocab_size",
+    "max_position_embeddings", "initializer_range", "hidden_dropout_prob", "attention_probs_dropout_prob",
+    "layer_norm_eps",
+)  # fmt: skip
+DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "glue_dropout_prob")
 _GOOGLE_CONFIG = "bert_config.json"
 
 # A config that gives one of these another value would compute something else with the same weights. Sizes are here
@@ -20,20 +27,27 @@ _BINDING = (
     "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "type_vocab_size", "groupbert",
     "hidden_act", "gelu_approximate", "layer_norm_eps", "do_lower_case",
 )  # fmt: skip
-_ARCHITECTURE = [field.name for field in dataclasses.fields(BertConfig) if "dropout" not in field.name]
+_ARCHITECTURE = [field.name for field in dataclasses.fields(BertConfig) if field.name not in DROPOUTS]
 # A published model that does not state these has the defaults of `BertConfig`, whatever the run's conventions are.
 _IMPLIED = ("layer_norm_eps", "attention_mask_value", "use_qkv_bias", "groupbert", "feed_forward_act")
+_FIXED = {
+    "model_type": "bert",
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+    "add_cross_attention": False,
+    "pruned_heads": None,
+}
+_TANH_FORMS = ("new", "fast", "accurate", "pytorch_tanh", "python_tanh")
 _ACTIVATIONS: Dict[str, Dict[str, Any]] = {
-    "gelu": {"gelu_approximate": False},
-    **{f"gelu_{form}": {"hidden_act": "gelu", "gelu_approximate": True} for form in ("new", "fast", "pytorch_tanh")},
+    **{name: {"hidden_act": "gelu", "gelu_approximate": False} for name in ("gelu", "gelu_python")},
+    **{f"gelu_{form}": {"hidden_act": "gelu", "gelu_approximate": True} for form in _TANH_FORMS},
     "silu": {"hidden_act": "swish"},
 }
 
 
 def checkpoint_settings(config: Config) -> Dict[str, Any]:
     """The settings that `init_checkpoint` was made with. Refuses a config that contradicts them."""
-    source = config["init_checkpoint"]
-    described = describe(source) if source else {}
+    described = describe(config)
     conflicts = [
         f"{name} is {config[name]}, but the checkpoint was made with {described[name]}"
         for name in _BINDING
@@ -43,10 +57,13 @@ def checkpoint_settings(config: Config) -> Dict[str, Any]:
     return described
 
 
-def describe(source: str) -> Dict[str, Any]:
+def describe(config: Config) -> Dict[str, Any]:
     """Settings from a Hugging Face config, one of our runs, or Google's bert_config.json; empty if there is none."""
+    source = config["init_checkpoint"]
+    if not source:
+        return {}
     if hub.is_model(source):
-        described = _hugging_face_settings(source)
+        described = _hugging_face_settings(config.replace(hub_commits=hub.commits(config, "init_checkpoint")))
     else:
         described = _run_settings(source) or _google_settings(source)
     try:
@@ -65,34 +82,29 @@ def refuse_mismatches(config: Config, mismatches: List[str]) -> None:
     report_once(text)
 
 
-def label_names(source: str) -> List[str]:
-    """The names of a Hugging Face classifier's labels, in the order of its logits."""
-    names = hub.read_config(source).get("id2label") if hub.is_model(source) else None
-    return [str(names.get(str(label))).lower() for label in range(len(names))] if isinstance(names, dict) else []
-
-
-def _hugging_face_settings(source: str) -> Dict[str, Any]:
-    config = hub.read_config(source)
-    for name, supported in (("model_type", "bert"), ("position_embedding_type", "absolute"), ("is_decoder", False)):
-        if config.get(name, supported) != supported:
-            raise UserError(f"{source} has the {name} {config[name]!r}; only {supported!r} can be loaded.")
-    activation = str(config.get("hidden_act") or "gelu").strip().lower()
-    settings = {**_published(config), "hidden_act": activation, **_ACTIVATIONS.get(activation, {})}
-    if hub.find_file(source, VOCABULARY) is not None:
-        settings["vocab_file"] = source
-    tokenizer = hub.read_json(source, "tokenizer_config.json") or {}
-    if tokenizer.get("do_lower_case") is not None:
-        settings["do_lower_case"] = tokenizer["do_lower_case"]
-    return settings
+def _hugging_face_settings(config: Config) -> Dict[str, Any]:
+    source = hub.pinned(config, "init_checkpoint")
+    theirs = hub.read_config(source)
+    hub.require_values(f"{hub.CONFIG} of {source}", theirs, _FIXED)
+    activation = str(theirs.get("hidden_act") or "gelu").strip().lower()
+    settings = {name: getattr(BertConfig, name) for name in (*SHARED_KEYS, *_IMPLIED)}
+    settings.update(_stated(theirs, SHARED_KEYS), hidden_act=activation, hub_commits=config["hub_commits"])
+    settings.update(_ACTIVATIONS.get(activation, {}))
+    before_head = theirs.get("classifier_dropout")
+    settings["glue_dropout_prob"] = settings["hidden_dropout_prob"] if before_head is None else before_head
+    if has_tokenizer(source):
+        settings["vocab_file"] = config["init_checkpoint"]
+    lower_case = stated_lower_case(source)
+    return settings if lower_case is None else {**settings, "do_lower_case": lower_case}
 
 
 def _google_settings(source: str) -> Dict[str, Any]:
-    folder = Path(source) if Path(source).is_dir() else Path(source).parent
-    config = hub.read_json(str(folder), _GOOGLE_CONFIG) if folder.is_dir() else None
-    if config is None:
+    folder = as_path(source) if as_path(source).is_dir() else as_path(source).parent
+    if not (folder / _GOOGLE_CONFIG).is_file():
         return {}
+    stated = _stated(hub.read_object(folder / _GOOGLE_CONFIG), [*_ARCHITECTURE, *DROPOUTS])
     vocabulary = {"vocab_file": str(folder / VOCABULARY)} if (folder / VOCABULARY).is_file() else {}
-    return {**_published(config), "gelu_approximate": True, **vocabulary}
+    return {**{name: getattr(BertConfig, name) for name in _IMPLIED}, **stated, "gelu_approximate": True, **vocabulary}
 
 
 def _run_settings(source: str) -> Dict[str, Any]:
@@ -101,9 +113,9 @@ def _run_settings(source: str) -> Dict[str, Any]:
     saved = saved_config(source) or {}
     if "num_attention_heads" not in saved:
         return {}
-    return {name: saved[name] for name in (*_ARCHITECTURE, "vocab_file", "do_lower_case") if name in saved}
+    architecture = {name: saved[name] for name in _ARCHITECTURE if name in saved}
+    return {**architecture, **_stated(saved, ["vocab_file", "do_lower_case", "hub_commits"])}
 
 
-def _published(config: Mapping[str, Any]) -> Dict[str, Any]:
-    stated = {name: config[name] for name in _ARCHITECTURE if config.get(name) is not None}
-    return {**{name: getattr(BertConfig, name) for name in _IMPLIED}, **stated}
+def _stated(config: Mapping[str, Any], names: Any) -> Dict[str, Any]:
+    return {name: config[name] for name in names if config.get(name) is not None}

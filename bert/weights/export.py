@@ -1,31 +1,25 @@
 """Writes a BERT model in the Hugging Face layout."""
 
-import json
 from pathlib import Path
-from typing import Any, Dict, Mapping, Optional, Sequence
+from typing import Any, Dict, Mapping, Sequence
 
 import numpy as np
 
+from bert.data.tokenizer_files import write_tokenizer
 from bert.keys import GLUE, PRETRAINING, SQUAD
+from bert.vocabulary import tokenizer_spec
 from bert.weights import names
-from bert.weights.description import VOCABULARY
+from bert.weights.description import SHARED_KEYS
 from bert.weights.names import Tensors
-from pipestages.base.files import atomic_write, read_text
 from pipestages.base.notices import report_once
+from pipestages.errors import UserError
 from pipestages.run import Config
 from pipestages.run.storage import hub
 
 _CLASSES = {PRETRAINING: "BertForPreTraining", SQUAD: "BertForQuestionAnswering", GLUE: "BertForSequenceClassification"}
-_SHARED_KEYS = (
-    "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "type_vocab_size",
-    "max_position_embeddings", "initializer_range", "hidden_dropout_prob", "attention_probs_dropout_prob",
-    "layer_norm_eps",
-)  # fmt: skip
 
 
-def export_model(
-    config: Config, weights: Mapping[str, np.ndarray], folder: Path, vocabulary: Optional[Path], labels: Sequence[str]
-) -> None:
+def export_model(config: Config, weights: Mapping[str, np.ndarray], folder: Path, labels: Sequence[str]) -> None:
     """Writes a folder that `transformers` loads with `from_pretrained`, and that `init_checkpoint` takes."""
     tensors = names.from_tensorflow({name: tensor.astype(np.float32) for name, tensor in weights.items()})
     tensors.update(_zero_biases(tensors, config))
@@ -36,10 +30,9 @@ def export_model(
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("cls/")}
         model_class = "BertModel"
     folder.mkdir(parents=True, exist_ok=True)
-    if vocabulary is not None:
-        _write_tokenizer(config, vocabulary, folder)
     description: Dict[str, Any] = {
-        **{name: config[name] for name in _SHARED_KEYS},
+        **{name: config[name] for name in SHARED_KEYS},
+        **_export_tokenizer(config, folder),
         "model_type": "bert",
         "architectures": [model_class],
         "hidden_act": "gelu_new" if activation == "gelu" and config["gelu_approximate"] else activation,
@@ -59,10 +52,14 @@ def _zero_biases(tensors: Tensors, config: Config) -> Tensors:
     return {name: np.zeros(size, np.float32) for name, size in sizes.items() if name not in tensors}
 
 
-def _write_tokenizer(config: Config, vocabulary: Path, folder: Path) -> None:
-    words = read_text(vocabulary).rstrip("\n").split("\n")[: config["vocab_size"]]
-    with atomic_write(folder / VOCABULARY) as file:
-        file.write("\n".join(words) + "\n")
-    with atomic_write(folder / "tokenizer_config.json") as file:
-        settings = {"do_lower_case": config["do_lower_case"], "model_max_length": config["max_position_embeddings"]}
-        json.dump({"tokenizer_class": "BertTokenizer", **settings}, file, indent=2)
+def _export_tokenizer(config: Config, folder: Path) -> Dict[str, Any]:
+    """Writes the tokenizer, if the run has one, and returns what config.json says of it."""
+    if config["vocab_file"] is None:
+        return {}
+    try:
+        spec = tokenizer_spec(config).cut(config["vocab_size"])
+    except UserError as error:  # A run on records has never needed it.
+        report_once(f"The export has no tokenizer. {error}")
+        return {}
+    write_tokenizer(spec, folder, config["max_position_embeddings"])
+    return {"pad_token_id": spec.ids().get(spec.special.get("pad_token", ""))}

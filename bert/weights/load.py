@@ -1,12 +1,13 @@
 """Fits the tensors of `init_checkpoint` to the graph's variables, or refuses."""
 
 import logging
-from typing import Dict, List, Sequence
+from typing import Dict, List
 
 import numpy as np
 
 from bert.keys import PRETRAINING
 from bert.weights import description, names
+from bert.weights.heads import fit_heads
 from bert.weights.names import Tensors
 from pipestages.base.notices import report_once
 from pipestages.run import Config
@@ -28,21 +29,18 @@ _SWITCHES = {
 }
 
 
-def load_weights(config: Config, shapes: Shapes, labels: Sequence[str] = ()) -> Tensors:
-    """The checkpoint's tensors under our names. Those that the graph lacks are kept, for the caller to list.
-
-    `labels` are the names of a classifier's labels, in the order of our logits.
-    """
-    source = config["init_checkpoint"]
+def load_weights(config: Config, shapes: Shapes) -> Tensors:
+    """The checkpoint's tensors under our names. Those that the graph lacks are kept, for the caller to list."""
+    source = hub.pinned(config, "init_checkpoint")
     if hub.is_model(source):
-        weights, state = _arranged(names.from_hugging_face(hub.read_weights(source)), config, shapes), {}
+        weights = fit_heads(names.from_hugging_face(hub.read_weights(source)), hub.read_config(source), config)
+        weights, state = _arranged(weights, config, shapes), {}
     else:
         tensors = dict(read_weights(source))
         _check_conventions(config, tensors)
         slots = _by_slot(tensors)
         weights = _arranged(names.from_tensorflow(slots[""]), config, shapes)
         state = _optimizer_state(tensors, slots, config, shapes)
-    _order_labels(weights, description.label_names(source), labels)
     misshapen = [name for name in weights if name in shapes and weights[name].shape != tuple(shapes[name])]
     mismatches = [f"{name} is {weights[name].shape}, not {tuple(shapes[name])}" for name in misshapen[:3]]
     description.refuse_mismatches(config, mismatches + _lost(weights, config, shapes) + _absent(weights, shapes))
@@ -55,7 +53,7 @@ def _by_slot(tensors: Tensors) -> Dict[str, Tensors]:
     slots: Dict[str, Tensors] = {"": {}}
     for name, tensor in tensors.items():
         slot = next(filter(name.endswith, _SLOTS), "")
-        if tensor.ndim:  # Scalars are steps and loss scales, and a new run starts those afresh.
+        if tensor.ndim and name not in _COUNTERS:  # Scalars are steps and loss scales, which a new run starts afresh.
             slots.setdefault(slot, {})[name[: len(name) - len(slot)]] = tensor
     return slots
 
@@ -70,7 +68,7 @@ def _optimizer_state(tensors: Tensors, slots: Dict[str, Tensors], config: Config
                 "The checkpoint's moments are mpadamw's, which hold its loss scale; the optimizer starts afresh."
             )
             return {}
-        state = {counter: tensors[counter].reshape(shapes[counter])}
+        state = {counter: _updates_done(tensors[counter])}
         for suffix in suffixes:
             moments = _arranged(names.from_tensorflow(slots.get(suffix, {})), config, shapes, is_moment=True)
             state.update({name + suffix: moment for name, moment in moments.items()})
@@ -78,6 +76,12 @@ def _optimizer_state(tensors: Tensors, slots: Dict[str, Tensors], config: Config
     if len(slots) > 1:
         _log.info("The checkpoint's optimizer state is dropped.")
     return {}
+
+
+def _updates_done(counter: np.ndarray) -> np.ndarray:
+    """Our counter is a float that starts at 0. Graphcore's is an integer of the shape [1] that starts at 1."""
+    start = 1 if np.issubdtype(counter.dtype, np.integer) else 0
+    return np.asarray(counter - start, np.float32).reshape(())
 
 
 def _arranged(tensors: Tensors, config: Config, shapes: Shapes, is_moment: bool = False) -> Tensors:
@@ -120,20 +124,14 @@ def _some(variables: List[str]) -> str:
     return min(variables) + (f" and {len(variables) - 1} more" if len(variables) > 1 else "")
 
 
-def _order_labels(weights: Tensors, theirs: List[str], ours: Sequence[str]) -> None:
-    if ours and sorted(theirs) == sorted(ours):
-        for name in {"output_weights", "output_bias"} & set(weights):
-            weights[name] = weights[name][[theirs.index(label) for label in ours]]
-
-
 def _check_conventions(config: Config, tensors: Tensors) -> None:
     """Weights alone do not say which layer norm and GELU they were trained with, but their names give a hint."""
-    if "layer_norm_eps" in config.given or description.describe(config["init_checkpoint"]):
+    if {"layer_norm_eps", "conventions"} & config.given or description.describe(config):
         return
     origin = "graphcore" if names.is_graphcore(tensors) else "standard"
     if origin != config["conventions"]:
-        report_once(
-            f"The checkpoint's names suggest the {origin} conventions, but this run has the {config['conventions']} "
-            f"ones (layer_norm_eps {config['layer_norm_eps']}). Set conventions, or layer_norm_eps and "
-            "gelu_approximate, to what it was trained with."
+        mismatch = (
+            f"its names suggest the {origin} conventions, but this run has the {config['conventions']} ones (set "
+            "conventions, or layer_norm_eps and gelu_approximate, to what it was trained with)"
         )
+        description.refuse_mismatches(config, [mismatch])

@@ -109,9 +109,9 @@ def test_a_folder_of_records_keeps_its_splits_apart(folder, capsys, caplog):
     assert prepare_data(["pretraining", "text", "--vocab-file", "vocab.txt", "--output", "records", *shape]) == 0
     held_out, train = (int(line.split()[0]) for line in capsys.readouterr().out.splitlines()[:2])
     assert (count(Mode.TRAIN, "records"), count(Mode.EVAL, "records")) == (train, held_out)
-    assert "held-out records too" not in caplog.text
-    assert count(Mode.TRAIN, "records/*") == train + held_out
-    assert "held-out records too" in caplog.text
+    assert "leaves out" not in caplog.text and "Left out" not in caplog.text
+    assert (count(Mode.TRAIN, "records/*"), count(Mode.EVAL, "records/*")) == (train, held_out)
+    assert "training leaves out held-out-*" in caplog.text
     assert count(Mode.TRAIN, "text") == count(Mode.TRAIN, "text/a.txt,")
 
 

@@ -5,8 +5,12 @@ import types
 import numpy as np
 import pytest
 
+from pipestages.base.paths import as_path
 from pipestages.errors import UserError
+from pipestages.run import Mode
+from pipestages.run.job import load_model
 from pipestages.run.storage import hub
+from tests.places import address
 
 
 @pytest.fixture
@@ -20,7 +24,7 @@ def test_paths_are_not_taken_for_names(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     (tmp_path / "saved.index").touch()
-    assert hub.is_model("owner/model-1.5") and hub.is_model("model")
+    assert hub.is_model("owner/model-1.5") and hub.is_model("model") and hub.is_model("owner/model@refs/pr/1")
     for path in ("runs", "runs/typo", "saved", "./a/b", "/a/b", "a/b/c", "a/model.ckpt-9", "a/b/"):
         assert not hub.is_model(path), path
     (tmp_path / "runs" / "config.json").touch()
@@ -46,6 +50,53 @@ def test_shards_and_bfloat16(model):
         hub.read_weights(str(model))
 
 
+def test_the_config_may_name_the_weights_but_an_adapter_is_refused(model):
+    (model / hub.WEIGHTS).rename(model / "other.safetensors")
+    (model / hub.CONFIG).write_text(json.dumps({"transformers_weights": "other.safetensors"}))
+    assert list(hub.read_weights(str(model))) == ["a"]
+    (model / "adapter_config.json").write_text("{}")
+    with pytest.raises(UserError, match="Merge the adapter"):
+        hub.read_weights(str(model))
+
+
+@pytest.mark.parametrize("kind", ["local", "file", "ram"])
+def test_a_model_is_read_from_any_place(model, kind):
+    folder = address(kind, model)
+    hub.write_model(as_path(folder), {"model_type": "bert"}, {"a": np.ones(2)})
+    assert hub.is_model(folder) and hub.read_weights(folder)["a"].tolist() == [1, 1]
+
+
+def test_a_run_records_the_commit_of_a_revision_and_stays_with_it(tmp_path, monkeypatch):
+    client = pytest.importorskip("huggingface_hub")
+    pytest.importorskip("tokenizers")
+    old, new = "a" * 40, "b" * 40
+    for commit, words in ((old, "x y"), (new, "y x")):
+        (tmp_path / commit).mkdir()
+        (tmp_path / commit / hub.CONFIG).write_text("{}")
+        (tmp_path / commit / "vocab.txt").write_text("\n".join(f"{words} [UNK] [CLS] [SEP]".split()))
+    (tmp_path / "dev.tsv").write_text("x\t1\n")
+
+    def download(model, name, revision):
+        path = tmp_path / {None: new, "v1": old}.get(revision, revision) / name
+        if not path.exists():
+            raise client.errors.EntryNotFoundError(name)
+        return str(path)
+
+    def id_of_x(model):
+        return model._task.source(Mode.EVAL).arrays()["input_ids"][0, 1]
+
+    monkeypatch.setattr(client, "hf_hub_download", download)
+    settings = {"model": "bert", "task_name": "sst2", "data_dir": str(tmp_path)}
+    tagged = load_model(settings, {"vocab_file": "owner/moving@v1"})
+    assert (tagged.config["hub_commits"], id_of_x(tagged)) == ({"owner/moving@v1": old}, 0)
+    latest = load_model(settings, {"init_checkpoint": "owner/moving"})
+    assert (latest.config["hub_commits"], id_of_x(latest)) == ({"owner/moving": new}, 1)
+    latest.config = latest.config.replace(**latest.kept_settings({"hub_commits": {"owner/moving": old}}))
+    assert id_of_x(latest) == 0
+    with pytest.raises(UserError, match="owner/moving@typo is neither"):
+        load_model(settings, {"init_checkpoint": "owner/moving@typo"})
+
+
 def test_damaged_files_are_named(model):
     (model / hub.WEIGHTS).write_bytes((model / hub.WEIGHTS).read_bytes()[:-1])
     with pytest.raises(UserError, match="model.safetensors is truncated"):
@@ -61,7 +112,7 @@ def test_damaged_files_are_named(model):
 def test_a_failed_download_is_not_an_absent_file(monkeypatch):
     client, errors = pytest.importorskip("huggingface_hub"), pytest.importorskip("huggingface_hub.errors")
 
-    def download(source, name):
+    def download(source, name, revision):
         if name == "absent":
             raise errors.EntryNotFoundError("absent")
         cause = OSError()

@@ -3,10 +3,14 @@ import json
 import numpy as np
 import pytest
 
+from bert.optimizer import training
 from bert.weights import names
+from bert.weights.description import DROPOUTS
 from pipestages.errors import UserError
+from pipestages.run import Mode
 from pipestages.run.job import load_model
 from pipestages.run.storage import hub
+from pipestages.run.weights import initialise
 from pipestages.tfcompat import tf
 from tests.bert.helpers import TINY, assert_close, random_weights, tiny, variable_shapes
 
@@ -71,7 +75,7 @@ def test_googles_config_supplies_the_architecture_and_vocabulary(tmp_path):
     assert config["vocab_file"] == str(tmp_path / "vocab.txt")
 
 
-def test_graphcores_checkpoint_loads(weights, shapes, tmp_path, caplog):
+def test_graphcores_checkpoint_loads(weights, shapes, tmp_path):
     halves = {name: tensor.astype(np.float16) for name, tensor in weights.items()}
     theirs = {name.replace("attention/output", "attention/projection"): tensor for name, tensor in halves.items()}
     for block, rows in enumerate(np.array_split(theirs.pop(names.WORD_TABLE), 11)):
@@ -80,8 +84,9 @@ def test_graphcores_checkpoint_loads(weights, shapes, tmp_path, caplog):
     theirs[f"{LAYER}/attention/self/qkv_bias"] = np.concatenate([query, 0 * query, value])
     theirs["glue_loss/pooler/dense/bias"] = theirs["bert/pooler/dense/bias"]
     theirs["bert/pooler/dense/bias"] = np.zeros(8, np.float16)
-    assert_close(imported(save(theirs, tmp_path), shapes), halves, 0)
-    assert "suggest the graphcore conventions" in caplog.text
+    assert_close(imported(save(theirs, tmp_path), shapes, conventions="graphcore"), halves, 0)
+    with pytest.raises(UserError, match="suggest the graphcore conventions"):
+        imported(tmp_path, shapes)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +141,33 @@ def test_only_pretraining_carries_on_with_the_moments(weights, shapes, tmp_path,
     assert_close(imported(save(saved, tmp_path), wanted, task=task), {**weights, **state} if carried else weights, 0)
 
 
+@pytest.mark.parametrize("optimizer, prefix, t", [("adamw", "adam", 4), ("lamb", "lamb", 3)])
+def test_the_update_after_graphcores_checkpoint_is_graphcores(weights, tmp_path, optimizer, prefix, t):
+    """Its counter of 3 says that two updates are done. Its AdamW counts before it corrects, and its LAMB after."""
+    state = {f"{name}/{prefix}_{moment}": abs(tensor) for name, tensor in weights.items() for moment in "mv"}
+    source = save({**weights, **state, f"{prefix}_step_counter": np.array([3], np.int32)}, tmp_path)
+    settings = {"conventions": "graphcore", "use_qkv_bias": True, "use_debiasing": True, "max_grad_norm": 0}
+    model, name = tiny(init_checkpoint=source, optimizer=optimizer, **settings), "bert/pooler/dense/bias"
+    with tf.Graph().as_default(), tf.Session() as session:
+        bias = {n: tf.get_variable(n, w.shape, use_resource=True) for n, w in weights.items()}[name]
+        loss = tf.reduce_sum(2 * bias)
+        output = training(model.config).optimizer_function(["loss", "learning_rate"])(loss, tf.constant(0.1))
+        update = output.opt.apply_gradients(output.opt.compute_gradients(loss, [bias]))
+        initialise(session, model, Mode.TRAIN, None)
+        session.run(update)
+        found = session.run(bias)
+    w = weights[name]
+    m, v = 0.9 * abs(w) + 0.1 * 2, 0.999 * abs(w) + 0.001 * 4
+    first, second = 1 - 0.9**t, 1 - 0.999**t
+    by_adamw, by_lamb = np.sqrt(second) / first * m / (np.sqrt(v) + 1e-4), m / first / (np.sqrt(v / second) + 1e-4)
+    np.testing.assert_allclose(w - found, 0.1 * (by_adamw if optimizer == "adamw" else by_lamb), rtol=1e-4)
+
+
+def test_fine_tuning_drops_graphcores_counter(weights, shapes, tmp_path):
+    source = save({**weights, "adam_step_counter": np.array([3], np.int32)}, tmp_path)
+    assert_close(imported(source, {**shapes, "adam_step_counter": ()}, task="glue"), weights, 0)
+
+
 def test_export_has_hugging_faces_names_and_loads_again(weights, shapes, exported):
     theirs = hub.read_weights(str(exported))
     np.testing.assert_array_equal(theirs["bert.encoder.layer.0.attention.self.key.weight"], weights[FUSED][:, 8:16].T)
@@ -174,6 +206,11 @@ def test_older_hugging_face_files_load(weights, shapes, exported):
         ({"hidden_act": "mish"}, {}, "hidden_act is 'mish'"),
         ({"model_type": "roberta"}, {}, "only 'bert' can be loaded"),
         ({"position_embedding_type": "relative_key"}, {}, "only 'absolute'"),
+        ({"is_decoder": "true"}, {}, "is_decoder True"),
+        ({"add_cross_attention": True}, {}, "add_cross_attention"),
+        ({"pruned_heads": {"0": [1]}}, {}, "pruned_heads"),
+        ({"auto_map": {"AutoModel": "own.Bert"}}, {}, "auto_map"),
+        ({"quantization_config": {"load_in_8bit": True}}, {}, "quantization_config"),
     ],
 )
 def test_a_description_that_does_not_fit_is_refused(tmp_path, theirs, ours, message):
@@ -182,13 +219,46 @@ def test_a_description_that_does_not_fit_is_refused(tmp_path, theirs, ours, mess
         tiny(init_checkpoint=str(tmp_path), **ours)
 
 
-def test_a_classifiers_labels_are_put_in_the_tasks_order(tmp_path):
+@pytest.mark.parametrize("before_head, expected", [(None, 0.3), (0.0, 0.0)])
+def test_dropout_rates_are_the_models_unless_given_or_saved(tmp_path, before_head, expected):
+    theirs = {"hidden_dropout_prob": 0.3, "attention_probs_dropout_prob": 0.2, "classifier_dropout": before_head}
+    (tmp_path / "config.json").write_text(json.dumps({**theirs, "pruned_heads": {}, "use_qkv_bias": False}))
+    model = load_model({"model": "bert", "init_checkpoint": str(tmp_path), "attention_probs_dropout_prob": 0.5})
+    assert [model.config[name] for name in DROPOUTS] == [0.3, 0.5, expected] and model.config["use_qkv_bias"]
+    older = dict.fromkeys(DROPOUTS, 0.1)
+    assert model.kept_settings(older) == {"hidden_dropout_prob": 0.1, "glue_dropout_prob": 0.1}
+    assert model.kept_settings({**older, "hub_commits": None}) == {}
+
+
+def redescribed(folder, **changes):
+    (folder / "config.json").write_text(json.dumps({**hub.read_config(str(folder)), **changes}))
+    return folder
+
+
+@pytest.fixture
+def classifier(weights, tmp_path):
+    """Makes the export of a classifier whose biases are 1, 2 and so on, and returns those that are imported."""
     pytest.importorskip("safetensors")
-    shapes = variable_shapes(tiny(task_name="mnli").config)
-    weights = random_weights(shapes)
-    folder = tiny(task_name="mnli").export_weights(weights, tmp_path)
-    config = {**hub.read_config(str(folder)), "id2label": {"0": "ENTAILMENT", "1": "NEUTRAL", "2": "CONTRADICTION"}}
-    (folder / "config.json").write_text(json.dumps(config))
-    loaded = imported(folder, shapes, task_name="mnli")
-    for name in ("output_weights", "output_bias"):
-        np.testing.assert_array_equal(loaded[name], weights[name][[2, 0, 1]])
+
+    def biases(task, count, **theirs):
+        head = {"output_weights": np.ones((count, 8)), "output_bias": np.arange(count) + 1}
+        folder = redescribed(tiny(task_name=task).export_weights({**weights, **head}, tmp_path), **theirs)
+        shapes = {name: tensor.shape for name, tensor in {**weights, **head}.items()}
+        return list(imported(folder, shapes, task_name=task).get("output_bias", ()))
+
+    return biases
+
+
+def test_a_classifiers_labels_are_put_in_the_tasks_order(classifier, caplog):
+    assert classifier("mnli", 3, id2label={"0": "ENTAILMENT", "1": "NEUTRAL", "2": "CONTRADICTION"}) == [3, 1, 2]
+    assert classifier("sst2", 2, id2label={"0": "Positive", "1": "Negative"}) == [2, 1]
+    assert classifier("sst2", 2, id2label=None) == [1, 2] and "id2label" not in caplog.text
+    assert classifier("rte", 2, id2label=None) == [1, 2] and "taken as entailment, not_entailment" in caplog.text
+
+
+def test_a_head_for_another_problem_is_not_misread(classifier, exported, shapes):
+    with pytest.raises(UserError, match="tie_word_embeddings is false"):
+        imported(redescribed(exported, tie_word_embeddings=False), shapes)
+    assert classifier("sst2", 2, architectures=["BertForTokenClassification"]) == []
+    with pytest.raises(UserError, match="problem_type is multi_label_classification"):
+        classifier("sst2", 2, problem_type="multi_label_classification")

@@ -43,6 +43,7 @@ SAMPLES = {
     "kernels": ["XLA=none in_flight=2"],
     "precision_policy": ["bf16"],
     "init_checkpoint": ["."],
+    "hub_commits": [{"owner/model": "abc"}],
     "task_name": ["STS-B"],
     "class_names": ["cat,dog"],
     "device_mapping": ["1,0"],

@@ -18,7 +18,7 @@ from pipestages.errors import UserError
 
 
 def glue_examples(rows: GlueRows, tokenizer: Tokenizer, shape: Shape) -> Source:
-    """A source with an example for each row. Of a pair that is too long, the longer text loses its end first.
+    """A source with an example for each row. Of a pair that is too long, the longer text is cut first.
 
     Args:
         rows: one split of a task, from `read_glue`.
@@ -26,13 +26,18 @@ def glue_examples(rows: GlueRows, tokenizer: Tokenizer, shape: Shape) -> Source:
         shape: the sizes that the examples must fit.
     """
     columns = [tokenizer.encode(texts) for texts in rows.texts]
+    whole = np.array([[len(ids) for ids in column] for column in columns]).T
     if len(columns) == 1:
-        lengths = np.array([[min(len(ids), shape.seq_length - 2)] for ids in columns[0]])
+        lengths = np.minimum(whole, shape.seq_length - 2)
     else:
         room = shape.seq_length - SPECIAL_SLOTS
-        lengths = np.array([trimmed_lengths(len(first), len(second), room) for first, second in zip(*columns)])
+        lengths = np.array([trimmed_lengths(first, second, room) for first, second in whole.tolist()])
+    cut = (lengths < whole).any(1).sum()
+    if cut:
+        report_once(f"{rows.path}: {cut:,} of {len(rows):,} examples are cut to the seq_length of {shape.seq_length}.")
+    starts = (whole - lengths) * tokenizer.truncates_left
     numbers = np.arange(len(rows))
-    spans = [np.stack([n * len(rows) + numbers, 0 * numbers, lengths[:, n]], 1) for n in range(len(columns))]
+    spans = [np.stack([n * len(rows) + numbers, starts[:, n], lengths[:, n]], 1) for n in range(len(columns))]
     blank = np.zeros(len(rows), np.float32 if rows.task.is_regression else np.int32)
     labels = {"label_ids": blank if rows.labels is None else rows.labels}
     texts = [ids for column in columns for ids in column]

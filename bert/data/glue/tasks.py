@@ -28,6 +28,7 @@ class GlueTask:
         labels: the words for the classes, in the order of the logits. Regression has none.
         metrics: the names of the official metrics.
         files: the names for the train, dev and test splits; "" where the task lacks the split.
+        meanings: the usual words for the classes, where `labels` are numbers.
         skips_short_rows: whether the published files have broken rows, which everyone leaves out.
     """
 
@@ -38,6 +39,7 @@ class GlueTask:
     metrics: Tuple[str, ...] = ("accuracy",)
     files: Tuple[str, str, str] = ("train.tsv", "dev.tsv", "test.tsv")
     skips_short_rows: bool = False
+    meanings: Tuple[str, ...] = ()
 
     @property
     def is_regression(self) -> bool:
@@ -48,6 +50,15 @@ class GlueTask:
     def num_labels(self) -> int:
         """How many logits the model gives."""
         return len(self.labels) or 1
+
+    def class_of(self, word: str) -> Optional[int]:
+        """The number of the class that a word names, or None.
+
+        Args:
+            word: one of `labels` or `meanings`, in any letter case, with spaces or hyphens for underscores.
+        """
+        word = re.sub(r"[ -]", "_", word.lower())
+        return next((names.index(word) for names in (self.labels, self.meanings) if word in names), None)
 
 
 def _sentences(first: int, second: int) -> Tuple[Column, Column]:
@@ -65,15 +76,28 @@ _MNLI = GlueTask(
     files=("train.tsv", "dev_matched.tsv", "test_matched.tsv"),
 )
 _TASKS = (
-    GlueTask("cola", (Column("sentence", 3, 1),), Column("label", 1), metrics=("matthews_correlation", "accuracy")),
-    GlueTask("sst2", (Column("sentence", 0, 1),), Column("label", 1)),
-    GlueTask("mrpc", (Column("#1 String", 3), Column("#2 String", 4)), Column("Quality", 0), metrics=_F1_FIRST),
+    GlueTask(
+        "cola",
+        (Column("sentence", 3, 1),),
+        Column("label", 1),
+        metrics=("matthews_correlation", "accuracy"),
+        meanings=("unacceptable", "acceptable"),
+    ),
+    GlueTask("sst2", (Column("sentence", 0, 1),), Column("label", 1), meanings=("negative", "positive")),
+    GlueTask(
+        "mrpc",
+        (Column("#1 String", 3), Column("#2 String", 4)),
+        Column("Quality", 0),
+        metrics=_F1_FIRST,
+        meanings=("not_equivalent", "equivalent"),
+    ),
     GlueTask(
         "qqp",
         (Column("question1", 3, 1), Column("question2", 4, 2)),
         Column("is_duplicate", 5),
         metrics=_F1_FIRST,
         skips_short_rows=True,
+        meanings=("not_duplicate", "duplicate"),
     ),
     GlueTask(
         "stsb",
@@ -87,7 +111,7 @@ _TASKS = (
     replace(_MNLI, name="ax", texts=_sentences(1, 2), files=("", "", "test.tsv")),
     GlueTask("qnli", (Column("question", 1), Column("sentence", 2)), _LAST, _ENTAILMENT),
     GlueTask("rte", _sentences(1, 2), _LAST, _ENTAILMENT),
-    GlueTask("wnli", _sentences(1, 2), _LAST),
+    GlueTask("wnli", _sentences(1, 2), _LAST, meanings=_ENTAILMENT[::-1]),
 )
 GLUE_TASKS = tuple(task.name for task in _TASKS)
 

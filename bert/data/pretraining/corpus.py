@@ -142,9 +142,9 @@ def _examples(
     texts: Sequence[Lines], tokenizer: Tokenizer, shape: Shape, masking: Masking, random: np.random.RandomState
 ) -> Arrays:
     shape.check_pretraining()
-    shape.check_pairs()
     tokenizer.check_fits(shape)
-    symbols = Symbols(tokenizer.cls_id, tokenizer.sep_id, tokenizer.id_of("[MASK]"), tokenizer.word_ids())
+    segment = tokenizer.second_segment(shape)
+    symbols = Symbols(tokenizer.cls_id, tokenizer.sep_id, tokenizer.mask_id(), tokenizer.word_ids(), segment)
     sentences = iter(tokenizer.encode([line for lines in texts for line in lines]))
     documents = [[ids for ids in itertools.islice(sentences, len(lines)) if len(ids)] for lines in texts]
     documents = [document for document in documents if document]

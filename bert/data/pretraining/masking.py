@@ -44,6 +44,7 @@ class Symbols(NamedTuple):
     sep: int
     mask: int
     words: np.ndarray
+    second_segment: int = 1
 
 
 class Pair(NamedTuple):
@@ -88,7 +89,7 @@ def mask_pairs(
         plain["masked_lm_weights"][row, : len(chosen)] = 1
         plain["input_ids"][row, : len(ids)] = ids
         plain["input_mask"][row, : len(ids)] = 1
-        plain["segment_ids"][row, len(first) + 2 : len(ids)] = 1
+        plain["segment_ids"][row, len(first) + 2 : len(ids)] = symbols.second_segment
         plain["next_sentence_labels"][row] = is_random
     _hide(plain, symbols, random)
     return to_static(plain) if shape.static_mask else plain

@@ -17,6 +17,18 @@ def test_case_that_does_not_suit_the_vocabulary_is_reported(vocab_file, caplog):
     assert "do_lower_case is false" in caplog.text
 
 
+def test_a_bare_vocabulary_with_capitals_keeps_them(tmp_path):
+    (tmp_path / "v").write_text("[UNK]\n[CLS]\n[SEP]\nplay\nPlay\n")
+    assert data.Tokenizer(tmp_path / "v").encode(["Play play"])[0].tolist() == [4, 3]
+
+
+@pytest.mark.parametrize("word", ["Cafe\u0301", "cafe\u0323\u0301", "\u0915\u093f\u0938\u0947", "\u2764\ufe0f"])
+def test_a_token_keeps_the_marks_that_the_tokenizer_drops(tokenizer, word):
+    text = f"{word}. {word}"
+    ((_, offsets),) = tokenizer.encode_with_offsets([text])
+    assert [text[start:end] for start, end in offsets] == [word, ".", word]
+
+
 def test_a_short_word_table_gets_no_id_beyond_it(vocab_file, tokenizer, caplog):
     short = data.Tokenizer(vocab_file, vocab_size=len(TOKENS) - 1)
     assert spell(short.encode(["w98 w99"])[0]) == "w98 [UNK]"
