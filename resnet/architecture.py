@@ -53,12 +53,16 @@ class Architecture:
     The variant "graphcore" pads as TensorFlow's SAME does and gives the first ImageNet unit of every width a
     projection. "torchvision" pads both sides alike and projects only where the shape changes, as weights from
     torchvision and Hugging Face expect.
+
+    Where the shape changes, the CIFAR family's basic units pad their shortcut with zeros. Its bottleneck units do so
+    only with `pads_bottlenecks`.
     """
 
     family: str
     depth: int
     classes: int
     variant: str = "graphcore"
+    pads_bottlenecks: bool = False
 
     def __post_init__(self) -> None:
         if self.depth not in DEPTHS[self.family]:
@@ -69,13 +73,18 @@ class Architecture:
     def stem_width(self) -> int:
         return 16 if self.family == "cifar" else 64
 
+    @property
+    def has_cifar_bottlenecks(self) -> bool:
+        return self.family == "cifar" and DEPTHS[self.family][self.depth].bottleneck
+
     def units(self) -> List[Unit]:
         bottleneck, counts = DEPTHS[self.family][self.depth]
+        may_project = self.family == "imagenet" or (bottleneck and not self.pads_bottlenecks)
         units = []
         for level, count in enumerate(counts):
             width = self.stem_width * 2**level
             reshapes = level > 0 or bottleneck
-            projects = self.family == "imagenet" and (reshapes or self.variant == "graphcore")
+            projects = may_project and (reshapes or self.variant == "graphcore")
             for index in range(count):
                 first = index == 0
                 name = f"stage{level + 1}/unit{index + 1}"

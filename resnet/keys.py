@@ -30,6 +30,11 @@ NETWORK_KEYS = (
     Key("model_size", integer(1), doc="The depth; unset, 20 in the `cifar` family and 18 in `imagenet`."),
     Key("model_family", choice("cifar", "imagenet"), doc="`cifar` or `imagenet`; unset, it follows from `dataset`."),
     Key("variant", choice("graphcore", "torchvision"), "graphcore", doc="Whose padding and projections to use."),
+    Key(
+        "bottleneck_shortcut",
+        choice("projection", "padding"),
+        doc="Where a `cifar` bottleneck unit changes the shape: `projection`, as when unset, or `padding` with zeros.",
+    ),
     Key("batch_norm", boolean, doc="Use batch norm, as the `cifar` family does by default."),
     Key("BN_span", integer(1), 1, doc="Neighbouring replicas that pool their batch statistics."),
     Key("group_norm", boolean, doc="Use group norm, as the `imagenet` family does by default."),
@@ -74,11 +79,15 @@ _OPTIMISER = (
     Key("rmsprop_epsilon", positive, 1e-3, doc="What RMSprop adds to its mean square."),
     Key("lars_eeta", positive, 1e-3, doc="LARS's trust coefficient."),
     Key("lars_epsilon", number(0), 0.0, doc="What LARS adds to the denominator of its ratio."),
-    Key("lars_weight_decay", number(0), 0.0, doc="LARS's own decay, which applies beside `weight_decay`."),
+    Key(
+        "lars_weight_decay",
+        number(0),
+        doc="LARS's own decay; 0 takes the value of `weight_decay`; unset, 1e-6 (`cifar`) or 1e-4 (`imagenet`).",
+    ),
     Key(
         "weight_decay",
         number(0),
-        doc="An L2 term in each step's gradient; unset, 1e-6 (`cifar`), 1e-4 (`imagenet`), or 0 without a family.",
+        doc="An L2 term in the gradient; unset, 1e-6 (`cifar`), 1e-4 (`imagenet`), or 0 with LARS or no family.",
     ),
     Key("wd_exclude", list_of(text), doc="Parts of the names to spare decay; unset, `beta` and `gamma` in `imagenet`."),
     Key("BN_decay", _FRACTION, 0.97, doc="The decay of batch norm's moving statistics, applied once a step."),
@@ -118,7 +127,18 @@ _SCHEDULE = for_commands(
     Key("poly_lr_decay_power", positive, doc="For `polynomial_decay_lr`: the power; unset, 2."),
     Key("lr_drops", integer(1), doc="For `exponential`: the number of equal parts of the run."),
     Key("lr_decay_rate", positive, doc="For `exponential`: the factor after each part."),
-    Key("logs_per_epoch", positive, role=FREE, doc="Sets `steps_per_logs`, and caps `device_iterations` at it."),
+    Key(
+        "steps_per_rate",
+        integer(0),
+        doc="Steps that share the rate of their middle; unset, those of one of Graphcore's calls. 0 reads the rate at "
+        "the start of each call.",
+    ),
+    Key(
+        "logs_per_epoch",
+        positive,
+        role=FREE,
+        doc="Sets `steps_per_logs`, which then caps `device_iterations` and the default of `steps_per_rate`.",
+    ),
     Key("ckpts_per_epoch", number(0), role=FREE, doc="Checkpoints in an epoch; 0 saves only at the end."),
     Key("epochs_per_ckpt", number(0), role=FREE, doc="Epochs between checkpoints; it wins over `ckpts_per_epoch`."),
 )

@@ -1,8 +1,7 @@
 """Convolution, pooling and the classifier, on NHWC tensors. Weights are float32 whatever the activations are."""
 
-import math
 import zlib
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from pipestages.tfcompat import tf
 
@@ -20,6 +19,7 @@ def channels_of(x: tf.Tensor) -> int:
 class Layers:
     """The layers that have random initial weights or that pad.
 
+    The initializers are Graphcore's: a truncated normal of variance 1 / fan-in, and Glorot's for the classifier.
     With `symmetric`, a strided layer pads both sides alike. Otherwise it pads as SAME does: more after than before.
     """
 
@@ -28,8 +28,7 @@ class Layers:
         self._symmetric = symmetric
 
     def convolution(self, x: tf.Tensor, name: str, size: int, channels: int, stride: int = 1) -> tf.Tensor:
-        deviation = math.sqrt(2 / (size * size * channels))  # He et al., arXiv 1502.01852, counted by fan-out.
-        kernel = self._weight(name, [size, size, channels_of(x), channels], deviation)
+        kernel = self._weight(name, [size, size, channels_of(x), channels], tf.variance_scaling_initializer)
         padding = "SAME"
         if self._symmetric and stride > 1 and size > 1:
             x, padding = _pad(x, size // 2), "VALID"
@@ -42,14 +41,14 @@ class Layers:
         return tf.nn.max_pool2d(x, 3, 2, "SAME")
 
     def dense(self, x: tf.Tensor, name: str, units: int) -> tf.Tensor:
-        weight = self._weight(name, [channels_of(x), units], 0.01)
+        weight = self._weight(name, [channels_of(x), units], tf.glorot_uniform_initializer)
         bias = variable(f"{name}/bias", [units], tf.zeros_initializer())
         return tf.nn.bias_add(tf.matmul(x, tf.cast(weight, x.dtype)), tf.cast(bias, x.dtype))
 
-    def _weight(self, name: str, shape: Sequence[int], deviation: float) -> tf.Tensor:
+    def _weight(self, name: str, shape: Sequence[int], initializer: Callable[..., Any]) -> tf.Tensor:
         # TensorFlow's own op seeds count the ops made so far, so they would change with the cuts.
         seed = zlib.crc32(f"{self._seed}/{name}".encode()) >> 1
-        return variable(f"{name}/weight", shape, tf.random_normal_initializer(stddev=deviation, seed=seed))
+        return variable(f"{name}/weight", shape, initializer(seed=seed))
 
 
 def weightless_shortcut(x: tf.Tensor, channels: int, stride: int) -> tf.Tensor:

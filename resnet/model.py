@@ -1,15 +1,17 @@
 """ResNet as the command line runs it."""
 
 from pathlib import Path
-from typing import Any, Dict, Optional, Sequence
+from typing import Any, Dict, Mapping, Optional, Sequence
 
 from pipestages import compose
+from pipestages.errors import UserError
 from pipestages.optim import rates
 from pipestages.run import Config, Examples, Mode, Model, Program
 from pipestages.run.model import Arrays, Shapes, program_of
 from pipestages.run.storage import hub
+from pipestages.run.storage.reading import saved_config
 from pipestages.tfcompat import tf
-from resnet import labels, pretrained, settings
+from resnet import labels, pretrained, saved_runs, settings
 from resnet.data import folders
 from resnet.data.catalogue import DATASETS, open_source
 from resnet.data.source import MissingData, Source
@@ -21,6 +23,8 @@ from resnet.training import FIELDS, OUTPUTS, training_arguments
 
 _LOGGED = ["loss", "accuracy"]
 _GENERATED_EPOCH = 10_000  # Examples in an epoch of generated data that stands for a folder of unknown size.
+_GRAPHCORE_STEPS_PER_CALL = 1000
+_STEM = "all/stage0/conv0/weight"
 
 
 class ResNetModel(Model):
@@ -29,9 +33,12 @@ class ResNetModel(Model):
 
     def __init__(self, config: Config) -> None:
         super().__init__(settings.resolve(config))
+        self._asked = config
         self._streams = Streams(self.config)
         self._sources: Dict[Mode, Optional[Source]] = {}
-        self.config = self.config.replace(**self._logging())
+        logging = self._logging()
+        self.config = self.config.replace(**logging, **self._network_of_initial_weights())
+        self.config = self.config.replace(steps_per_rate=self._steps_per_rate(logging.get("steps_per_logs")))
 
     def program(self, mode: Mode, learning_rate: Any) -> Program:
         config = self.config
@@ -79,12 +86,24 @@ class ResNetModel(Model):
         config, total = self.config, self.train_steps()
         peak = config["abs_learning_rate"] or 2 ** config["base_learning_rate_exponent"] * self._global_batch()
         warmup = self._steps(config["warmup_epochs"]) if config["warmup_epochs"] else 0
-        return rates.resnet_schedule(config, peak, total, warmup)(step)
+        schedule = rates.resnet_schedule(config, peak, total, warmup)
+        return rates.held(schedule, config["steps_per_rate"] or 1, total)(step)
+
+    def kept_settings(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {
+            **saved_runs.kept_network(self.config, saved),
+            **saved_runs.kept_timing(self.config, saved),
+            **saved_runs.kept_decays(self.config, self._asked, saved),
+        }
 
     def initial_weights(self, shapes: Shapes) -> Arrays:
         if hub.is_model(self.config["init_checkpoint"]):
             return pretrained.import_weights(self.config["init_checkpoint"], self.config)
-        return super().initial_weights(shapes)
+        weights = dict(super().initial_weights(shapes))
+        # Graphcore's fused preprocessing adds a fourth channel of zeros, whose weights therefore never counted.
+        if _STEM in weights and weights[_STEM].shape[2:3] == (4,) and shapes[_STEM][2] == 3:
+            weights.update({name: weights[name][:, :, :3] for name in weights if name.startswith(_STEM)})
+        return weights
 
     def serving_inputs(self) -> Any:
         return {"image": tf.TensorSpec(self._streams.image_shape, tf.float32)}
@@ -131,6 +150,26 @@ class ResNetModel(Model):
         epochs = 1 / config["logs_per_epoch"]
         steps = max(1, round(epochs * published / self._global_batch())) if published else self._steps(epochs)
         return {"steps_per_logs": steps, "device_iterations": min(config["device_iterations"], steps)}
+
+    def _steps_per_rate(self, logging_interval: Optional[int]) -> int:
+        """Graphcore reads the rate once a call. Its calls are long by default, which would make ours slow to stop."""
+        steps, per_call = self.config["steps_per_rate"], self.config["device_iterations"]
+        if steps is None:
+            if logging_interval is None or "device_iterations" in self.config.given:
+                return per_call
+            return min(_GRAPHCORE_STEPS_PER_CALL, logging_interval)
+        if steps % per_call:
+            raise UserError(
+                f"steps_per_rate is {steps}, but a call has one rate for its {per_call} steps (device_iterations). "
+                f"Give a multiple of {per_call}."
+            )
+        return steps
+
+    def _network_of_initial_weights(self) -> Dict[str, Any]:
+        source = self.config["init_checkpoint"]
+        may_differ = source and self.config["bottleneck_shortcut"] and not hub.is_model(source)
+        saved = saved_config(source) if may_differ else None
+        return saved_runs.kept_network(self.config, saved) if saved else {}
 
     def _class_names(self) -> Sequence[str]:
         classes, weights = self.config["num_classes"], self.config["init_checkpoint"]

@@ -64,9 +64,8 @@ class ResNet:
         x = tf.nn.relu(self._normed(x, unit.name, "1", 1, unit.width))
         x = tf.nn.relu(self._normed(x, unit.name, "2", 3, unit.width, unit.stride))  # The stride here makes it v1.5.
         x = self._layers.convolution(x, f"{unit.name}/conv3", 1, unit.channels)
-        # Such a unit starts as the identity, which steadies large batches (Goyal et al., arXiv 1706.02677).
-        starts_at_zero = self._architecture.family == "imagenet" and not unit.projection
-        return self._norm(x, unit.name, "3", initial_gamma=0.0 if starts_at_zero else 1.0)
+        # A unit without a projection starts as its shortcut, which steadies large batches (arXiv 1706.02677).
+        return self._norm(x, unit.name, "3", initial_gamma=1.0 if unit.projection else 0.0)
 
     def _normed(self, x: tf.Tensor, owner: str, suffix: str, size: int, channels: int, stride: int = 1) -> tf.Tensor:
         return self._norm(self._layers.convolution(x, f"{owner}/conv{suffix}", size, channels, stride), owner, suffix)

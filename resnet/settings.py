@@ -21,6 +21,7 @@ _BY_FAMILY: Dict[str, Dict[str, Any]] = {
     "epochs": {"cifar": 160, "imagenet": 100},
     "groups": {"cifar": 16, "imagenet": 32},
     "weight_decay": {"cifar": 1e-6, "imagenet": 1e-4},
+    "lars_weight_decay": {"cifar": 1e-6, "imagenet": 1e-4},
     "wd_exclude": {"cifar": [], "imagenet": ["beta", "gamma"]},
     "learning_rate_schedule": {"cifar": [0.5, 0.75], "imagenet": [0.3, 0.6, 0.8, 0.9]},
     "base_learning_rate_exponent": {"cifar": -6},
@@ -33,8 +34,9 @@ def resolve(config: Config) -> Config:
     """The config with every default filled in. It reads no data, beyond the class names of `dataset: folder`."""
     if config["dataset"] is None:
         raise UserError(f"The config names no dataset. Set dataset to one of {', '.join(DATASETS)}.")
-    config = _fill(config, _defaults(config))
+    config = _with_lars_decay(_fill(config, _defaults(config)))
     config = config.replace(**_norm(config), **_classes(config), **_layout(config))
+    config = config.replace(bottleneck_shortcut=_bottleneck_shortcut(config))
     _check(config)
     _report_unused(config)
     return config
@@ -48,7 +50,8 @@ def training_config(opts: Mapping[str, Any]) -> Config:
     config = Config.parse(KEYS, {name: raw for name, raw in settings.items() if normal_spelling(name) not in network})
     with contextlib.suppress(UserError):  # A script's own model may have a data set of its own, and so no family.
         named = {name: raw for name, raw in settings.items() if normal_spelling(name) in ("dataset", "model_family")}
-        config = _fill(config, _family_defaults(_family(Config.parse(KEYS, named))))
+        config = _fill(config, family_defaults(_family(Config.parse(KEYS, named)), config["optimiser"]))
+    config = _with_lars_decay(config)
     _report_unused(config)
     # A script sees the divided rate, so a loss scale that it did not ask for must cancel on the gradients.
     return config if "loss_scaling" in config.given else _fill(config, {"lr_scale": 1.0})
@@ -66,7 +69,14 @@ def stage_devices(config: Config, stages: int) -> List[int]:
 
 
 def architecture(config: Mapping[str, Any]) -> Architecture:
-    return Architecture(config["model_family"], config["model_size"], config["num_classes"], config["variant"])
+    pads = config["bottleneck_shortcut"] == "padding"
+    return Architecture(config["model_family"], config["model_size"], config["num_classes"], config["variant"], pads)
+
+
+def family_defaults(family: str, optimiser: str) -> Dict[str, Any]:
+    """The defaults that follow from the family. The decay is LARS's own or else the L2 term, and the other is 0."""
+    defaults = {name: by_family[family] for name, by_family in _BY_FAMILY.items() if family in by_family}
+    return {**defaults, "weight_decay" if optimiser == "LARS" else "lars_weight_decay": 0.0}
 
 
 def _fill(config: Config, defaults: Mapping[str, Any]) -> Config:
@@ -75,10 +85,6 @@ def _fill(config: Config, defaults: Mapping[str, Any]) -> Config:
 
 def _family(config: Config) -> str:
     return config["model_family"] or (DATASETS[config["dataset"]].family if config["dataset"] else "")
-
-
-def _family_defaults(family: str) -> Dict[str, Any]:
-    return {name: defaults[family] for name, defaults in _BY_FAMILY.items() if family in defaults}
 
 
 def _defaults(config: Config) -> Dict[str, Any]:
@@ -90,8 +96,19 @@ def _defaults(config: Config) -> Dict[str, Any]:
         "flip": facts.flip,
         "crop_padding": facts.crop_padding,
         "base_learning_rate_exponent": -8 if config["optimiser"] == "SGD" else -11,
-        **_family_defaults(family),
+        **family_defaults(family, config["optimiser"]),
     }
+
+
+def _with_lars_decay(config: Config) -> Config:
+    if config["optimiser"] != "LARS" or config["lars_weight_decay"]:
+        return config
+    return config.replace(lars_weight_decay=config["weight_decay"] or 0.0)
+
+
+def _bottleneck_shortcut(config: Config) -> Optional[str]:
+    """None for a network that has no such choice."""
+    return (config["bottleneck_shortcut"] or "projection") if architecture(config).has_cifar_bottlenecks else None
 
 
 def _norm(config: Config) -> Dict[str, bool]:
@@ -159,6 +176,7 @@ def _report_unused(config: Config) -> None:
     cifar, optimiser, schedule = config["model_family"] == "cifar", config["optimiser"], config["lr_schedule"]
     rules = [
         ("groups group_layout", "batch_norm", config["batch_norm"]),
+        ("bottleneck_shortcut", "model_size", config["bottleneck_shortcut"] is None),
         ("BN_decay", "group_norm", config["group_norm"]),
         ("BN_span", "group_norm", config["group_norm"] and config["BN_span"] > 1),
         ("normalise_input", "model_family", cifar),

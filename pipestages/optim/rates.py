@@ -101,6 +101,28 @@ def warm_up(schedule: Schedule, steps: float, power: float = 1.0) -> Schedule:
     return lambda step: schedule(step) * ((step / steps) ** power if step < steps else 1.0)
 
 
+def held(schedule: Schedule, steps: int, end: int) -> Schedule:
+    """A learning-rate schedule that holds another's rate over each block of steps, at its value in the block's middle.
+
+    Args:
+        schedule: the other schedule, a function from the step to a rate.
+        steps: the length of a block.
+        end: the length of the run, which cuts the last block short.
+
+    Example:
+        >>> from pipestages.optim import rates
+        >>> schedule = rates.held(lambda step: step, steps=4, end=10)
+        >>> [schedule(step) for step in range(10)]
+        [2, 2, 2, 2, 6, 6, 6, 6, 9, 9]
+    """
+
+    def rate(step: int) -> float:
+        first = step - step % steps
+        return schedule(first + min(steps, max(end - first, 0)) // 2)
+
+    return rate
+
+
 def bert_schedule(opts: Mapping[str, Any], total_steps: int) -> Schedule:
     """The learning-rate schedule of a Graphcore BERT config.
 

@@ -47,6 +47,25 @@ def test_resnet50_has_its_published_size_and_its_units_without_a_projection_star
     assert zero == {f"all/stage{level}/unit{unit}/bn3/batch_norm/gamma" for level, unit in units}
 
 
+def test_cifar_bottleneck_units_project_or_else_start_as_the_identity():
+    variables = build(8, dataset="digits", model_size=29)
+    firsts = {f"all/stage{level}/unit1" for level in (1, 2, 3)}
+    assert {name[: -len("/conv1sc/weight")] for name in variables if "conv1sc" in name} == firsts
+    last_gammas = {name: variable for name, variable in variables.items() if name.endswith("bn3/batch_norm/gamma")}
+    assert len(last_gammas) == 9
+    for name, gamma in last_gammas.items():
+        assert (tf.get_static_value(gamma.initial_value) == ("/unit1/" in name)).all()
+
+
+def test_weights_start_as_graphcores_do():
+    variables = build(8, dataset="cifar-100", model_size=8)
+    kernel, classifier = evaluate([variables["all/stage3/unit1/conv1/weight"], variables["all/fc1/weight"]])
+    deviation, limit = (3 * 3 * 32) ** -0.5, (6 / (64 + 100)) ** 0.5
+    assert kernel.std() == pytest.approx(deviation, rel=0.02)
+    assert np.abs(kernel).max() == pytest.approx(2 * deviation / 0.8796, rel=0.01)  # cut off, then widened again
+    assert (classifier.std(), np.abs(classifier).max()) == pytest.approx((limit / 3**0.5, limit), rel=0.02)
+
+
 @pytest.mark.parametrize("family", DEPTHS)
 def test_every_depth_counts_its_layers(family):
     for depth in DEPTHS[family]:

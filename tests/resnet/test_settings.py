@@ -8,6 +8,7 @@ from pipestages.cli.plan import plan
 from pipestages.errors import UserError
 from pipestages.run import Mode
 from pipestages.run.job import load_job
+from resnet.settings import training_config
 from tests.resnet.helpers import model_of, noise, write_idx
 
 SPLITS = ["stage2/unit1", "fc1"]
@@ -52,6 +53,7 @@ def test_stages_are_placed_by_shards_or_by_device_mapping(settings, devices):
         ({"mixup_alpha": 0.2, "micro_batch_size": 1}, "at least 2"),
         ({"class_names": ["a", "b"], "num_classes": 3}, "2 classes have names"),
         ({"dataset": "folder"}, "set data_dir"),
+        ({"steps_per_rate": 6, "device_iterations": 4}, "multiple of 4"),
         ({"weight_avg_exp": [0.97]}, "not supported"),
     ],
 )
@@ -97,6 +99,42 @@ def test_rates_over_100_epochs_of_1000_steps(settings, rates):
     assert {step: model.learning_rate(step) for step in rates} == pytest.approx(rates)
 
 
+@pytest.mark.parametrize(
+    "settings, middles",
+    [
+        ({}, {0: 0, 7: 7}),
+        ({"device_iterations": 10}, {0: 5, 9: 5, 10: 15}),
+        ({"device_iterations": 10**5, "logs_per_epoch": 20}, {0: 50, 99: 50, 100: 150}),
+        ({"logs_per_epoch": 20}, {0: 50, 99: 50, 100: 150}),
+        ({"logs_per_epoch": 1}, {0: 500, 1000: 1500}),
+        ({"logs_per_epoch": 1, "num_train_steps": 1020}, {999: 500, 1000: 1010}),
+        ({"logs_per_epoch": 1, "steps_per_rate": 2}, {0: 1, 1: 1, 2: 3}),
+        ({"device_iterations": 10, "steps_per_rate": 0}, {0: 0, 10: 10}),
+    ],
+)
+def test_the_rate_is_that_of_the_middle_of_graphcores_call(settings, middles):
+    ramp = {"lr_schedule": "constant", "abs_learning_rate": 2000, "warmup_epochs": 1}  # the rate is the step
+    model = model_of(dataset="cifar-10", micro_batch_size=25, **ramp, **settings)
+    assert {step: model.learning_rate(step) for step in middles} == pytest.approx(middles)
+
+
+@pytest.mark.parametrize(
+    "settings, decays",
+    [
+        ({"dataset": "digits"}, (0, 1e-6)),
+        ({"dataset": "imagenet"}, (0, 1e-4)),
+        ({"dataset": "imagenet", "weight_decay": 0.5}, (0.5, 1e-4)),
+        ({"dataset": "imagenet", "weight_decay": 0.5, "lars_weight_decay": 0}, (0.5, 0.5)),
+        ({"dataset": "imagenet", "lars_weight_decay": 0}, (0, 0)),
+        ({"dataset": "imagenet", "lars_weight_decay": 0.25}, (0, 0.25)),
+    ],
+)
+def test_lars_has_graphcores_decays_in_a_config_and_in_a_script(settings, decays):
+    settings = {"optimiser": "LARS", **settings}
+    for config in (model_of(**settings, model_size=None).config, training_config(settings)):
+        assert (config["weight_decay"], config["lars_weight_decay"]) == decays
+
+
 @pytest.mark.parametrize("name", ["digits", "fashion-mnist", "cifar10", "resnet50", "resnet50-pretrained"])
 def test_bundled_configs_have_two_stages_and_no_idle_key(name, caplog):
     assert len(load_job(name).model.program(Mode.TRAIN, 0.1).stages) == 2
@@ -115,3 +153,5 @@ def test_graphcore_s_resnets_are_planned_and_its_other_models_refused(shared_dat
                 load_job(str(path), name)
     mlperf = load_job(str(path), "resnet50_mlperf_pod16_bs20").model
     assert (mlperf.train_steps(), mlperf.config["device_mapping"]) == (round(40 * 1_281_167 / 1920), [0] * 7)
+    largest = load_job(str(path), "resnet50_mlperf_pod64_bs20").model
+    assert largest.learning_rate(0) == pytest.approx(5.098 * 50 / round(5 * 1_281_167 / 2560))

@@ -33,10 +33,10 @@ def pipelined(opts, model=small_model, images=IMAGES, labels=LABELS):
             return session.run(variables), session.run(outfed)
 
 
-def by_hand(opts, rule, count, model=small_model):
+def by_hand(opts, rule, count, model=small_model, images=IMAGES):
     """A plain loop with the update in NumPy: unscaled mean gradients, and moving statistics once per step."""
     with tf.Graph().as_default() as graph, tf.Session() as session:
-        x = image = tf.placeholder(tf.float32, IMAGES.shape[1:])
+        x = image = tf.placeholder(tf.float32, images.shape[1:])
         label = tf.placeholder(tf.int32, LABELS.shape[1:])
         for stage in model(opts):
             x = stage(x)
@@ -51,7 +51,7 @@ def by_hand(opts, rule, count, model=small_model):
         values, slots = session.run(variables), {name: {} for name in variables}
         for step in range(STEPS):
             batches = range(step * count, (step + 1) * count)
-            results = [session.run(fetches, {image: IMAGES[index], label: LABELS[index]}) for index in batches]
+            results = [session.run(fetches, {image: images[index], label: LABELS[index]}) for index in batches]
             for name, w in values.items():
                 mean = np.mean([result[name] for result in results], axis=0)
                 decayed = mean + (0 if "beta" in name else DECAY * w)
@@ -104,15 +104,17 @@ def test_each_optimizer_and_the_moving_statistics_match_a_loop_by_hand(opts, rul
     assert_same(variables, by_hand(opts, rule, 4))
     np.testing.assert_allclose(rate, RATE / lr_scale)
     np.testing.assert_array_equal(loss, cross_entropy)
-    assert loss.flat[0] == pytest.approx(np.log(5), abs=0.05)
+    assert loss.flat[0] == pytest.approx(np.log(5), rel=0.3)  # and so not scaled
 
 
 def test_a_resnet_in_three_stages_matches_a_loop_by_hand():
     opts = {"dataset": "digits", "model_size": 8, "label_smoothing": 0.1}
     opts.update(pipeline_schedule=ps.PipelineSchedule.Grouped)
     opts.update(pipeline_depth=3, weight_decay=DECAY, wd_exclude=["beta"], loss_scaling=8)
-    variables, _ = pipelined({**opts, "pipeline_splits": ["stage1/unit1/relu", "stage3/unit1"]}, resnet.staged_model)
-    assert_same(variables, by_hand(opts, sgd, 3, resnet.staged_model))
+    # Smaller images would leave the last norms three values each, which magnifies rounding.
+    model, images = resnet.staged_model, np.random.RandomState(0).randn(16, 3, 8, 8, 2).astype(np.float32)
+    variables, _ = pipelined({**opts, "pipeline_splits": ["stage1/unit1/relu", "stage3/unit1"]}, model, images)
+    assert_same(variables, by_hand(opts, sgd, 3, model, images))
 
 
 def test_a_precision_policy_rounds_the_step_and_leaves_the_decay_unscaled():

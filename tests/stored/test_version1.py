@@ -10,6 +10,7 @@ import pytest
 import pipestages as ps
 from pipestages.cli.bench.comparison import read_earlier
 from pipestages.cli.main import main
+from pipestages.run.job import load_job
 from pipestages.run.storage.checkpoints import read_checkpoint
 from pipestages.run.storage.folder import read_results
 from pipestages.run.storage.history import read_history
@@ -45,7 +46,7 @@ def assert_holds(new, old, place=""):
         assert isinstance(new, (int, float) if isinstance(old, float) else type(old)), place
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [*RUNS, "bottleneck"])
 def test_a_checkpoint_opens_whole(name):
     checkpoint, record = read_checkpoint(STORED / name / "ckpt-3"), load(STORED / name / "ckpt-3" / "record.json")
     assert (checkpoint.step, checkpoint.config, checkpoint.training) == (3, record["config"], record["training"])
@@ -66,6 +67,42 @@ def test_a_run_goes_on_as_it_would_have(run, name):
     assert_holds(
         load(Path(name, "ckpt-6", "record.json"))["config"], load(STORED / name / "ckpt-3" / "record.json")["config"]
     )
+
+
+@pytest.mark.parametrize("stops", [[], pytest.param(["6"], marks=pytest.mark.thorough)], ids=["once", "twice"])
+def test_a_resnet_keeps_its_units_its_lars_decays_and_the_timing_of_its_rate(run, stops):
+    for steps in stops:  # The second time, it resumes from a checkpoint of today's.
+        assert run("train", "bottleneck", "--stop-after", steps) == 0
+    assert run("train", "bottleneck") == 0
+    losses = [row["loss"] for row in read_history(Path("bottleneck"))]
+    np.testing.assert_allclose(losses, load(STORED / "bottleneck" / "losses.json"), rtol=1e-5)
+    before, after = (load(Path("bottleneck", name, "record.json"))["config"] for name in ("ckpt-3", "ckpt-18"))
+    assert after == {**after, **before}
+    assert set(read_weights("bottleneck")) == set(read_weights(str(STORED / "bottleneck")))
+
+
+@pytest.mark.thorough
+def test_padded_shortcuts_score_alike_as_a_run_and_as_initial_weights(run):
+    assert run("eval", "bottleneck") == 0
+    assert run("eval", "bottleneck", "--output", "other", "--set", "init_checkpoint=bottleneck") == 0
+    assert load("other/results.json")["metrics"] == pytest.approx(load("bottleneck/results.json")["metrics"])
+
+
+@pytest.mark.parametrize(
+    "given, saved, kept",
+    [
+        ({"weight_decay": 0.1, "lars_weight_decay": 0}, {"weight_decay": 0.1}, {"lars_weight_decay": 0}),
+        ({"lars_weight_decay": 0.1}, {}, {"lars_weight_decay": 0.1, "weight_decay": 1e-6}),
+        ({}, {"weight_decay": 0.1, "lars_weight_decay": 0.1}, {"weight_decay": 0, "lars_weight_decay": 1e-6}),
+        ({"logs_per_epoch": 1, "device_iterations": None}, {"device_iterations": 1}, {"steps_per_rate": 1}),
+        ({"steps_per_rate": 6}, {}, {"steps_per_rate": 6}),
+        ({}, {"bottleneck_shortcut": "projection"}, {"bottleneck_shortcut": "projection"}),
+    ],
+)
+def test_a_resnet_keeps_only_what_an_earlier_default_gave_it(given, saved, kept):
+    model = load_job(str(STORED / "configs.yml"), "bottleneck", [given]).model
+    settings = model.kept_settings({**read_checkpoint(STORED / "bottleneck" / "ckpt-3").config, **saved})
+    assert {name: settings.get(name, model.config[name]) for name in kept} == kept
 
 
 def test_slots_of_a_weight_without_a_gradient_are_left_behind(run):

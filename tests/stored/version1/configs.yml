@@ -7,3 +7,6 @@ bert: {model: bert, task: pretraining, generated_data: yes, hidden_size: 8, num_
        intermediate_size: 16, vocab_size: 128, seq_length: 16, max_position_embeddings: 16, max_predictions_per_seq: 2,
        pipeline_stages: [[emb, pos], [hid, mlm, nsp]], device_mapping: [0, 1], micro_batch_size: 2,
        gradient_accumulation_count: 2, num_train_steps: 6, optimizer: adamw, base_learning_rate: 0.002, validation: no}
+bottleneck: {model: resnet, model_size: 11, dataset: digits, pipeline_splits: [stage2/unit1], micro_batch_size: 4,
+             gradient_accumulation_count: 2, num_train_steps: 18, device_iterations: 3, optimiser: LARS,
+             abs_learning_rate: 1, warmup_epochs: 0, lr_schedule: cosine, validation: no}
