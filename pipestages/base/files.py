@@ -23,15 +23,18 @@ def open_bytes(path: PathLike) -> Iterator[IO[bytes]]:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def encoding_of(start: bytes) -> str:
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def read_text(path: PathLike, max_bytes: int = 1 << 30) -> str:
     """Read UTF-8, or UTF-16 with a byte-order mark, with every kind of line end turned into a newline."""
     with open_bytes(path) as file:
         if as_path(path).stat().st_size > max_bytes:
             raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
         data = file.read(max_bytes)
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
