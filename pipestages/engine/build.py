@@ -25,7 +25,8 @@ from pipestages.tfcompat import tf
 
 def build_pipeline(spec: PipelineSpec) -> tf.Operation:
     graph = tf.get_default_graph()
-    if not tfcompat.at_top_level(graph):
+    enclosing = None if graph.building_function else tfcompat.control_flow_context(graph)
+    if not (tfcompat.at_top_level(graph) or (enclosing and enclosing.IsWhileContext())):  # ipu_compat's loops.repeat
         raise ValueError(
             "pipeline() builds a graph op: call it inside `with tf.Graph().as_default():` or with eager execution "
             "disabled, and outside every tf.function, loop and conditional. To loop, use repeat_count."
