@@ -1,20 +1,33 @@
 """The config keys. They are Graphcore's wherever it has one; a default of None is filled in by `settings.resolve`."""
 
-import os
 from typing import Any, List
 
-from pipestages.base.values import boolean, choice, either, integer, list_of, number, path, positive, text
+from pipestages.base.paths import as_path
+from pipestages.base.values import ValueType, boolean, choice, either, integer, list_of, number, path, positive, text
 from pipestages.config.keys import FREE, IPU, PLANNER_KEYS, Key, for_commands, without_effect
 from pipestages.optim.rates import RESNET_SCHEDULES
+from pipestages.run.storage.hub import COMMITS
 from resnet.data.catalogue import DATASETS
+from resnet.data.pictures import FILTERS
+from resnet.data.preprocess import WHOLE
 
 _FRACTION = number(0, 1)
 
 
 def _image_paths(value: Any) -> List[str]:
     """As in any list, commas separate; but not those in the name of a file that exists."""
-    is_one = isinstance(value, str) and os.path.exists(path(value))
+    is_one = isinstance(value, str) and as_path(path(value)).exists()
     return list_of(path)([value] if is_one else value)
+
+
+def _colours(value_type: ValueType) -> ValueType:
+    def convert(value: Any) -> List[float]:
+        numbers = list_of(value_type)(value)
+        if len(numbers) not in (1, 3):
+            raise ValueError("expected one number, or one each for red, green and blue")
+        return numbers
+
+    return convert
 
 
 def _unsupported_averaging(value: Any) -> None:
@@ -53,6 +66,15 @@ _DATA = for_commands(
     Key("flip", boolean, doc="Mirror training images at random; unset, true except for `digits` and `mnist`."),
     Key("crop_padding", integer(0, 4096), doc="Zeros around a random `cifar` crop; unset, 1, 2 or 4, by data set."),
     Key("normalise_input", boolean, False, aliases=("normalize_input",), doc="Divide by ImageNet's deviations too."),
+    Key("image_mean", _colours(number()), doc="Taken off the colours, where white is 1; unset, ImageNet's means."),
+    Key("image_std", _colours(positive), doc="Then divides them; unset, as `normalise_input` says."),
+    Key(
+        "crop_pct",
+        either(number(0.01, 1), choice(WHOLE)),
+        doc="The part of the short side that evaluation keeps, in whole pixels, or `whole`; unset, exactly 224/256.",
+    ),
+    Key("resample", choice(*FILTERS), doc="Pillow's filter for evaluation, such as `bicubic`; unset, `bilinear`."),
+    COMMITS,
     Key("mixup_alpha", number(0), 0.0, doc="Blend each image with a neighbour, by a Beta(a, a) draw; 0 is off."),
     Key("cutmix_lambda", _FRACTION, 1.0, doc="The part of its area that an image keeps under CutMix; 1 is off."),
     Key(

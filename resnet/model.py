@@ -32,9 +32,8 @@ class ResNetModel(Model):
     verify_settings = {"BN_span": 1}
 
     def __init__(self, config: Config) -> None:
-        super().__init__(settings.resolve(config))
+        super().__init__(settings.resolve(pretrained.described(config)))
         self._asked = config
-        self._streams = Streams(self.config)
         self._sources: Dict[Mode, Optional[Source]] = {}
         logging = self._logging()
         self.config = self.config.replace(**logging, **self._network_of_initial_weights())
@@ -91,6 +90,7 @@ class ResNetModel(Model):
 
     def kept_settings(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
         return {
+            **pretrained.kept_settings(self.config, saved),
             **saved_runs.kept_network(self.config, saved),
             **saved_runs.kept_timing(self.config, saved),
             **saved_runs.kept_decays(self.config, self._asked, saved),
@@ -98,7 +98,7 @@ class ResNetModel(Model):
 
     def initial_weights(self, shapes: Shapes) -> Arrays:
         if hub.is_model(self.config["init_checkpoint"]):
-            return pretrained.import_weights(self.config["init_checkpoint"], self.config)
+            return pretrained.import_weights(self.config, shapes)
         weights = dict(super().initial_weights(shapes))
         # Graphcore's fused preprocessing adds a fourth channel of zeros, whose weights therefore never counted.
         if _STEM in weights and weights[_STEM].shape[2:3] == (4,) and shapes[_STEM][2] == 3:
@@ -114,6 +114,10 @@ class ResNetModel(Model):
         source = self._source(Mode.PREDICT)
         files = source.paths if isinstance(source, folders.Files) else None
         return labels.report(outputs["logits"], self._class_names(), files, folder)
+
+    @property
+    def _streams(self) -> Streams:
+        return Streams(self.config)
 
     def _source(self, mode: Mode) -> Optional[Source]:
         """The examples of a mode, opened once. None for generated data, or where there is nothing to evaluate."""
@@ -172,10 +176,9 @@ class ResNetModel(Model):
         return saved_runs.kept_network(self.config, saved) if saved else {}
 
     def _class_names(self) -> Sequence[str]:
-        classes, weights = self.config["num_classes"], self.config["init_checkpoint"]
+        classes = self.config["num_classes"]
         names = self.config["class_names"] or DATASETS[self.config["dataset"]].names
-        if not names and weights and hub.is_model(weights):
-            names = pretrained.class_names(weights, classes) or ()
+        names = names or pretrained.class_names(self.config) or ()
         return names if len(names) == classes else [str(index) for index in range(classes)]
 
 

@@ -179,7 +179,7 @@ def _report_unused(config: Config) -> None:
         ("bottleneck_shortcut", "model_size", config["bottleneck_shortcut"] is None),
         ("BN_decay", "group_norm", config["group_norm"]),
         ("BN_span", "group_norm", config["group_norm"] and config["BN_span"] > 1),
-        ("normalise_input", "model_family", cifar),
+        ("normalise_input image_mean image_std crop_pct resample", "model_family", cifar),
         ("crop_padding", "model_family", not cifar),
         ("mixup_alpha cutmix_lambda", "generated_data", config["generated_data"]),
         ("data_dir", "dataset", config["dataset"] == "digits"),

@@ -8,7 +8,8 @@ import os
 import struct
 from typing import IO, Iterator
 
-from pipestages.base.files import PathLike, open_bytes
+from pipestages.base.files import open_bytes
+from pipestages.base.paths import PathLike
 from pipestages.errors import UserError
 
 _HEADER = struct.Struct("<QI")
@@ -38,7 +39,7 @@ def count_records(path: PathLike) -> int:
 def check_end(path: PathLike) -> None:
     """Refuse a file that does not end with a whole record. For a sound file this reads only the last few kilobytes."""
     with open_bytes(path) as file:
-        file.seek(max(0, os.path.getsize(path) - _TAIL_SIZE))
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_SIZE))
         tail = file.read()
     for length in range(1, len(tail) - FRAME_SIZE + 1):
         if _HEADER.unpack_from(tail, len(tail) - FRAME_SIZE - length)[0] == length:
@@ -49,7 +50,7 @@ def check_end(path: PathLike) -> None:
 
 def _frames(file: IO[bytes], path: PathLike) -> Iterator[int]:
     """Each record's length. The file is then at the start of the record's data."""
-    size, offset, number = os.path.getsize(path), 0, 0
+    size, offset, number = file.seek(0, os.SEEK_END), 0, 0
     while offset < size:
         number += 1
         file.seek(offset)

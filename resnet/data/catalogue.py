@@ -1,9 +1,10 @@
 """The data sets that the key `dataset` names."""
 
+import functools
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Mapping, Optional, Sequence
+from typing import Any, Callable, Dict, Mapping, Optional, Sequence
 
+from pipestages.base.paths import AnyPath, as_path
 from pipestages.errors import UserError
 from resnet.data import cifar, folders, idx, records
 from resnet.data.digits import load_digits
@@ -36,19 +37,19 @@ DATASETS = {
     "imagenet": Facts("imagenet", None, 3, 1000, 1_281_167),
     "folder": Facts("imagenet", None, 3, None, None),
 }
-_READERS = {
-    "mnist": idx.open_idx,
-    "fashion-mnist": idx.open_idx,
+_READERS: Dict[str, Callable[[AnyPath, bool, int], Source]] = {
+    "mnist": functools.partial(idx.open_idx, name="MNIST"),
+    "fashion-mnist": functools.partial(idx.open_idx, name="FashionMNIST"),
     "cifar-10": cifar.open_cifar10,
     "cifar-100": cifar.open_cifar100,
     "imagenet": records.open_records,
 }
 
 
-def data_dir(config: Mapping[str, Any]) -> Path:
+def data_dir(config: Mapping[str, Any]) -> AnyPath:
     if config["data_dir"] is None:
         raise MissingData(f"dataset is {config['dataset']}, so set data_dir to its folder, or generated_data=true.")
-    return Path(config["data_dir"])
+    return as_path(config["data_dir"])
 
 
 def open_source(config: Mapping[str, Any], training: bool) -> Optional[Source]:

@@ -1,18 +1,21 @@
 """Image files: a folder per class to train on, and loose files to label."""
 
-import glob
-import os
-from pathlib import Path
-from typing import List, Optional, Sequence, Tuple
+import re
+import unicodedata
+from typing import Dict, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 
 from pipestages.base.files import open_bytes
+from pipestages.base.listing import listed, report_left_out, visible
+from pipestages.base.paths import AnyPath, as_path, matching
 from pipestages.errors import UserError, suggest
 from resnet.data.pictures import SUFFIXES, decode
 from resnet.data.source import Images, MissingData, Source
 
-_EVALUATION_FOLDERS = ("val", "validation", "valid", "test")
+_TRAINING = ("train", "training")
+_EVALUATION = ("val", "validation", "valid", "dev", "eval", "test", "testing")  # In order of preference.
+_NO_IMAGE = f"no image by name ({', '.join(SUFFIXES)})"
 
 
 class Files(Source):
@@ -27,10 +30,10 @@ class Files(Source):
         return [_picture(self.paths[index]) for index in indices], self._labels[indices]
 
 
-def class_names(data_dir: Path) -> List[str]:
+def class_names(data_dir: AnyPath) -> List[str]:
     """The names of the training folder's subfolders, sorted."""
-    folder = _split_folder(data_dir, training=True) or data_dir
-    names = _subfolders(folder)
+    folder, _ = _splits(data_dir)
+    names = [subfolder.name for subfolder in _subfolders(folder)]
     if len(names) < 2:
         raise MissingData(
             f"dataset: folder needs a subfolder for each of two or more classes, but {folder} has {len(names)}. "
@@ -39,39 +42,47 @@ def class_names(data_dir: Path) -> List[str]:
     return names
 
 
-def open_folders(data_dir: Path, training: bool, names: Sequence[str]) -> Optional[Source]:
+def open_folders(data_dir: AnyPath, training: bool, names: Sequence[str]) -> Optional[Source]:
     """The images in data_dir/train/CLASS or data_dir/CLASS; for evaluation those in data_dir/val/CLASS, if any."""
-    folder = _split_folder(data_dir, training)
+    folder = _splits(data_dir)[0 if training else 1]
     if folder is None:
         return None
+    numbers = _class_numbers(names)
     paths: List[str] = []
     labels: List[int] = []
-    for name in _subfolders(folder):
-        if name not in names:
-            raise UserError(f"{folder / name} is not one of the {len(names)} classes.{suggest(name, names)}")
-        found = _images_under(folder / name)
+    others: List[str] = []
+    for subfolder in _subfolders(folder):
+        number = numbers.get(subfolder.name, numbers.get(_composed(subfolder.name)))
+        if number is None:
+            raise UserError(f"{subfolder} is not one of the {len(names)} classes.{suggest(subfolder.name, names)}")
+        found = sorted(_images_under(subfolder, others))
         if training and not found:
-            raise UserError(f"{folder / name} holds no images ({', '.join(SUFFIXES)}). Fill it or remove it.")
+            raise UserError(f"{subfolder} holds no images ({', '.join(SUFFIXES)}). Fill it or remove it.")
         paths += found
-        labels += [names.index(name)] * len(found)
+        labels += [number] * len(found)
     if not paths:
         raise MissingData(f"{folder} holds no folders of images, one for each class. Check data_dir.")
+    report_left_out(others, _NO_IMAGE)
+    report_left_out([entry for entry in listed(folder) if _is_image(entry) and entry.is_file()], "in no class's folder")
     return Files(paths, labels)
 
 
 def open_files(patterns: Sequence[str]) -> Files:
     """The images that files, folders and glob patterns name, in the order given. Their labels are all 0."""
     paths: List[str] = []
+    others: List[str] = []
     for pattern in patterns:
-        if os.path.isfile(pattern):
-            found = [pattern]
-        elif os.path.isdir(pattern):
-            found = _images_under(Path(pattern))
+        path = as_path(pattern)
+        if path.exists():
+            found = sorted(_images_under(path, others)) if path.is_dir() else [pattern]
         else:
-            found = sorted(path for path in glob.glob(pattern, recursive=True) if _is_image(os.path.basename(path)))
+            matches = [match for match in matching(path) if visible(match.name)]
+            found = [str(match) for match in matches if _is_image(match)]
+            others += [str(match) for match in matches if not _is_image(match) and match.is_file()]
         if not found:
             raise UserError(f"predict_file names {pattern}, where there is no image ({', '.join(SUFFIXES)}).")
         paths += found
+    report_left_out(others, _NO_IMAGE)
     return Files(paths, [0] * len(paths))
 
 
@@ -80,35 +91,73 @@ def _picture(path: str) -> Images:
         return decode(file, path)
 
 
-def _split_folder(data_dir: Path, training: bool) -> Optional[Path]:
-    present = {name.lower(): data_dir / name for name in _subfolders(data_dir)}
-    others = [present[name] for name in _EVALUATION_FOLDERS if name in present]
-    if "train" not in present or not _subfolders(present["train"]):  # A class may be called train.
-        return data_dir if training else None
-    return present["train"] if training else next(iter(others), None)
+def _splits(data_dir: AnyPath) -> Tuple[AnyPath, Optional[AnyPath]]:
+    """The folder of the training classes, and that of the evaluation classes."""
+    present = _subfolders(data_dir)
+    trainings, evaluations = _named(present, _TRAINING), _named(present, _EVALUATION)
+    # A class may be called train_station, so a longer name counts only where most folders are named as splits.
+    are_splits = evaluations and 2 * len({*trainings, *evaluations}) > len(present)
+    candidates = [folder for folder in trainings if are_splits or folder.name.lower() in _TRAINING]
+    training = next(filter(_subfolders, candidates), None)
+    if training is None:
+        _refuse_splits_as_classes(present, trainings, evaluations)
+        return data_dir, None
+    # Competitions give their test images without labels.
+    labelled = (folder for folder in evaluations if "test" not in folder.name.lower() or _subfolders(folder))
+    evaluation = next((folder for folder in labelled if folder != training), None)
+    unused = [folder for folder in present if folder not in (training, evaluation)]
+    report_left_out(
+        unused, f"training reads {training.name}" + (f" and evaluation {evaluation.name}" if evaluation else "")
+    )
+    return training, evaluation
 
 
-def _subfolders(folder: Path) -> List[str]:
-    try:
-        return sorted(path.name for path in folder.iterdir() if path.is_dir() and _is_visible(path.name))
-    except OSError as error:
-        raise MissingData(f"Cannot read {folder}: {error.strerror}. Check data_dir.") from None
+def _refuse_splits_as_classes(present: List[AnyPath], trainings: List[AnyPath], evaluations: List[AnyPath]) -> None:
+    """These layouts would train on the evaluation images."""
+    layout = "Lay the images out as train/CLASS and val/CLASS."
+    if trainings and evaluations and set(present) == {*trainings, *evaluations}:
+        raise UserError(f"{trainings[0]} has no folder for each class. {layout}")
+    inner = _subfolders(present[0]) if present else []
+    if _named(inner, _TRAINING) and _named(inner, _EVALUATION):
+        raise UserError(
+            f"{present[0]} has the splits inside it. Give that folder as data_dir, if it is no class. {layout}"
+        )
 
 
-def _images_under(folder: Path) -> List[str]:
-    def refuse(error: OSError) -> None:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.")
-
-    paths = []
-    for parent, subfolders, names in os.walk(folder, onerror=refuse):
-        subfolders[:] = filter(_is_visible, subfolders)
-        paths += [os.path.join(parent, name) for name in names if _is_image(name)]
-    return sorted(paths)
+def _named(folders: Sequence[AnyPath], words: Sequence[str]) -> List[AnyPath]:
+    """The folders that have one of the words in their names, in the words' order; the shortest name first."""
+    by_length = sorted(folders, key=lambda folder: len(folder.name))
+    return [folder for word in words for folder in by_length if word in re.findall("[a-z]+", folder.name.lower())]
 
 
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
+def _class_numbers(names: Sequence[str]) -> Dict[str, int]:
+    return {spelling(name): number for spelling in (_composed, str) for number, name in enumerate(names)}
 
 
-def _is_image(name: str) -> bool:
-    return _is_visible(name) and name.lower().endswith(SUFFIXES)
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS stores an accent apart from its letter.
+
+
+def _subfolders(folder: AnyPath) -> List[AnyPath]:
+    if not folder.is_dir():
+        raise MissingData(f"Cannot read {folder}: it is not a folder. Check data_dir.")
+    return [entry for entry in listed(folder) if not _is_image(entry) and entry.is_dir()]
+
+
+def _images_under(folder: AnyPath, others: List[str], above: Optional[Set[AnyPath]] = None) -> List[str]:
+    """The images at any depth, through links too. Other files are added to `others`."""
+    if folder.resolve() in (above or ()):  # A link back up.
+        return []
+    images = []
+    for entry in listed(folder):
+        if _is_image(entry):
+            images.append(str(entry))
+        elif entry.is_dir():
+            images += _images_under(entry, others, {*(above or ()), folder.resolve()})
+        else:
+            others.append(str(entry))
+    return images
+
+
+def _is_image(path: AnyPath) -> bool:
+    return path.name.lower().endswith(SUFFIXES)

@@ -5,36 +5,38 @@ import gzip
 import operator
 import struct
 import zlib
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from pipestages.base.paths import AnyPath
 from pipestages.errors import UserError
-from resnet.data.source import Arrays, Source, find_files
+from resnet.data.source import MAX_BYTES, Arrays, Source, find_files
 
-MAX_BYTES = 2**32
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
-def open_idx(data_dir: Path, training: bool, classes: int) -> Source:
+def open_idx(data_dir: AnyPath, training: bool, classes: int, name: str = "MNIST") -> Source:
+    """`name` is the folder in which torchvision keeps the data set."""
     prefix = "train" if training else "t10k"
-    images, labels = _find(data_dir, f"{prefix}-images", 3), _find(data_dir, f"{prefix}-labels", 1)
+    images, labels = _find(data_dir, f"{prefix}-images", 3, name), _find(data_dir, f"{prefix}-labels", 1, name)
     return Arrays(read_idx(images, 3)[..., None], read_idx(labels, 1), classes, labels)
 
 
-def read_idx(path: Path, rank: int) -> np.ndarray:
+def read_idx(path: AnyPath, rank: int) -> np.ndarray:
     """The array of unsigned bytes in an IDX file."""
     try:
-        with open(path, "rb") as file:
+        with path.open("rb") as file:
             # Browsers unpack a download and keep its name, so only the content says whether it is gzipped.
-            stream: Any = gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # noqa: SIM115
+            is_packed = file.read(2) == b"\x1f\x8b"
+            file.seek(0)
+            stream: Any = gzip.GzipFile(fileobj=file, mode="rb") if is_packed else file
             return _parse(stream, rank, path)
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {error}.") from None
 
 
-def _parse(file: IO[bytes], rank: int, path: Path) -> np.ndarray:
+def _parse(file: IO[bytes], rank: int, path: AnyPath) -> np.ndarray:
     header = file.read(4 + 4 * rank)
     if header[:4] != _UNSIGNED_BYTES + bytes([rank]) or len(header) < 4 + 4 * rank:
         raise UserError(f"{path} is not an IDX file of unsigned bytes in {rank} dimensions.")
@@ -49,6 +51,7 @@ def _parse(file: IO[bytes], rank: int, path: Path) -> np.ndarray:
     return np.frombuffer(data, np.uint8).reshape(shape)
 
 
-def _find(data_dir: Path, stem: str, rank: int) -> Path:
+def _find(data_dir: AnyPath, stem: str, rank: int, name: str) -> AnyPath:
     names = [f"{stem}{joint}idx{rank}-ubyte{suffix}" for joint in "-." for suffix in ("", ".gz")]
-    return find_files(data_dir, names, subfolders=["raw"])[0]
+    # Some archivers unpack each file into a folder of its own name.
+    return find_files(data_dir, names, subfolders=["raw", f"{name}/raw", names[0]])[0]

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Optional, Tuple, Union
+from typing import Optional, Sequence, Tuple, Union
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from resnet.data.source import Images
 
 Random = np.random.RandomState  # Unlike NumPy's newer generators, it promises the same draws in every release.
 Box = Tuple[float, float, float, float]
+
+WHOLE = "whole"  # The crop_pct that squeezes the whole image into the square.
+_IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_GRAPHCORE_MEAN = (123.68 / 255, 116.78 / 255, 103.94 / 255)
 
 
 @dataclass(frozen=True)
@@ -42,26 +46,49 @@ class WholeImages:
 
 @dataclass(frozen=True)
 class Crops:
-    """The ImageNet recipe: a random crop and flip to train, else the middle of the image; then centre the colours."""
+    """The ImageNet recipe: a random crop and flip to train, else the middle of the image; then centre the colours.
+
+    The fields from `mean` on are the config's `image_mean`, `image_std`, `crop_pct` and `resample`.
+    """
 
     size: int
     flip: bool
     normalise: bool
+    mean: Optional[Sequence[float]] = None
+    deviation: Optional[Sequence[float]] = None
+    crop_pct: Union[float, str, None] = None
+    resample: Optional[str] = None
     channels = 3
 
     def __call__(self, images: Images, random: Optional[Random]) -> np.ndarray:
         crops = np.empty((len(images), self.size, self.size, 3), np.float32)
         for index, image in enumerate(images):
             picture = as_picture(image, 3)
-            box = _middle_box(*picture.size) if random is None else _random_box(*picture.size, random)
-            flipped = random is not None and self.flip and random.rand() < 0.5
-            crops[index] = resized(picture, self.size, box)[:, :: -1 if flipped else 1]
+            if random is None:
+                crops[index] = resized(picture, self.size, self._middle(*picture.size), self.resample or "bilinear")
+            else:
+                crop = resized(picture, self.size, _random_box(*picture.size, random))
+                crops[index] = crop[:, ::-1] if self.flip and random.rand() < 0.5 else crop
         rows = crops.reshape(-1, self.size * 3)  # NumPy broadcasts over long rows far faster than over triples.
-        mean = 255 * np.array([0.485, 0.456, 0.406]) if self.normalise else np.array([123.68, 116.78, 103.94])
-        rows -= np.tile(mean, self.size).astype(np.float32)
-        if self.normalise:
-            rows /= np.tile(255 * np.array([0.229, 0.224, 0.225]), self.size).astype(np.float32)
+        rows -= self._row(self.mean or (_IMAGENET_MEAN if self.normalise else _GRAPHCORE_MEAN))
+        if self.normalise or self.deviation:
+            rows /= self._row(self.deviation or _IMAGENET_DEVIATION)
         return crops
+
+    def _row(self, fractions: Sequence[float]) -> np.ndarray:
+        return np.resize(255 * np.array(fractions), self.size * 3).astype(np.float32)
+
+    def _middle(self, width: int, height: int) -> Box:
+        if self.crop_pct is None:
+            return _middle_box(width, height)
+        if self.crop_pct == WHOLE:
+            return 0, 0, width, height
+        # As transformers does, this takes whole pixels of an image that is scaled to whole pixels.
+        short, least = int(self.size / float(self.crop_pct)), min(width, height)
+        across, down = int(short * width / least), int(short * height / least)
+        left, top = (across - self.size) // 2, (down - self.size) // 2
+        right, bottom = left + self.size, top + self.size
+        return left * width / across, top * height / down, right * width / across, bottom * height / down
 
 
 Preprocess = Union[WholeImages, Crops]

@@ -3,13 +3,12 @@
 import io
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, Sequence, Tuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from pipestages.base.notices import report_once
+from pipestages.base.paths import AnyPath
 from pipestages.base.tfrecord import record_offsets
 from pipestages.errors import UserError
 from pipestages.tfcompat import read_record, tf
@@ -17,19 +16,22 @@ from resnet.data.pictures import decode
 from resnet.data.source import Images, Source, find_files
 
 
-def open_records(data_dir: Path, training: bool, classes: int) -> Source:
+def open_records(data_dir: AnyPath, training: bool, classes: int) -> Source:
     prefix = "train" if training else "validation"
     paths = find_files(data_dir, [f"{prefix}-*-of-*[0-9]", f"{prefix}-*.tfrecord*"], ["imagenet-data", prefix])
     declared = re.search(r"-of-(\d+)", paths[0].name)
     if declared and int(declared.group(1)) != len(paths):
-        report_once(f"{paths[0].parent} holds {len(paths)} of the {int(declared.group(1))} {prefix} files.")
+        raise UserError(
+            f"{paths[0].parent} holds {len(paths)} {prefix} files, and their names say {int(declared.group(1))}. "
+            f"Complete the set, or to use just these, name them {prefix}-NUMBER.tfrecord."
+        )
     return Records(paths, classes)
 
 
 class Records(Source):
     """A TFRecord file has no index, so this first notes where each record lies."""
 
-    def __init__(self, paths: Sequence[Path], classes: int) -> None:
+    def __init__(self, paths: Sequence[AnyPath], classes: int) -> None:
         self._paths = paths
         self._classes = classes
         with ThreadPoolExecutor(16) as pool:

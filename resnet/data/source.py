@@ -1,13 +1,16 @@
 """What every reader returns: labelled images that can be read in any order."""
 
 import abc
-from pathlib import Path
-from typing import Any, Iterable, Sequence, Tuple
+import fnmatch
+from typing import Any, Iterable, List, Sequence, Tuple
 
 import numpy as np
 
+from pipestages.base.listing import listed
+from pipestages.base.paths import AnyPath
 from pipestages.errors import UserError
 
+MAX_BYTES = 2**32  # Of a file whose images are held in memory.
 Images = Any  # A uint8 array [n, height, width, channels], or a list of Pillow images.
 
 
@@ -49,12 +52,13 @@ class Arrays(Source):
         return self._images[indices], self._labels[indices]
 
 
-def find_files(data_dir: Path, patterns: Sequence[str], subfolders: Iterable[str] = ()) -> Sequence[Path]:
-    """The files that match the first pattern with a match, in `data_dir` or else in one of its usual subfolders."""
+def find_files(data_dir: AnyPath, patterns: Sequence[str], subfolders: Iterable[str] = ()) -> List[AnyPath]:
+    """The files that match any pattern, in the patterns' order, from `data_dir` or else a usual subfolder."""
     for folder in (data_dir, *(data_dir / name for name in subfolders)):
-        for pattern in patterns:
-            files = sorted(path for path in folder.glob(pattern) if path.is_file())
-            if files:
-                return files
+        entries = listed(folder) if folder.is_dir() else []
+        matches = (path for pattern in patterns for path in entries if fnmatch.fnmatchcase(path.name.lower(), pattern))
+        files = [path for path in dict.fromkeys(matches) if path.is_file()]
+        if files:
+            return files
     problem = f"holds no {patterns[0]}" if data_dir.is_dir() else "is not a folder"
     raise MissingData(f"data_dir is {data_dir}, which {problem}. Point it at the data, or set generated_data=true.")

@@ -24,7 +24,8 @@ class Streams:
         self._config = config
         self._mixing = Mixing(config["num_classes"], config["mixup_alpha"], config["cutmix_lambda"])
         size, flip = config["image_size"], config["flip"]
-        self._preprocess: Preprocess = Crops(size, flip, config["normalise_input"])
+        recipe = [config[name] for name in ("normalise_input", "image_mean", "image_std", "crop_pct", "resample")]
+        self._preprocess: Preprocess = Crops(size, flip, *recipe)
         if config["model_family"] == "cifar":
             self._preprocess = WholeImages(size, config["image_channels"], flip, config["crop_padding"])
         self.image_shape = [size, size, self._preprocess.channels]

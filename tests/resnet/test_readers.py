@@ -5,9 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipestages.base.paths import as_path, copy_file, files_under
 from pipestages.errors import UserError
 from resnet.data import cifar, folders, idx, records
+from resnet.data.catalogue import open_source
 from resnet.data.digits import load_digits
+from tests.places import address
 from tests.resnet.helpers import encoded, idx_bytes, noise, write_idx, write_image, write_records
 
 
@@ -121,10 +124,67 @@ def test_a_changed_label_is_caught_by_the_record_s_checksum(tmp_path):
         source.read(np.array([1]))
 
 
-def test_missing_record_files_are_reported(tmp_path, caplog):
+def test_a_set_with_missing_record_files_is_refused(tmp_path):
     write_records(tmp_path / "train-00000-of-01024", [(b"", 1)])
-    records.open_records(tmp_path, True, 1000)
-    assert "1 of the 1024" in caplog.text
+    with pytest.raises(UserError, match="1 train files, and their names say 1024"):
+        records.open_records(tmp_path, True, 1000)
+
+
+@pytest.mark.parametrize("kind", ["local", "file", "ram"])
+def test_every_format_is_read_from_any_place(tmp_path, kind):
+    local, image = tmp_path / "local", noise(32, 32, 3)
+    (local / "MNIST/raw").mkdir(parents=True)
+    write_idx(local / "MNIST/raw", image[None, ..., 0], [1], name="t10k-{}-idx{}-ubyte.gz")
+    (local / "test_batch.bin").write_bytes(b"\1" + image.transpose(2, 0, 1).tobytes())
+    write_records(local / "validation-00000-of-00001", [(encoded(image), 2)])
+    for name in ("train/a/x.png", "train/b/x.png", "val/b/x.png"):
+        write_image(local / name, image)
+    folder = address(kind, tmp_path)
+    for name in files_under(local):
+        copy_file(local / name, as_path(folder) / name)
+    for dataset, classes in [("mnist", 10), ("cifar-10", 10), ("imagenet", 10), ("folder", 2)]:
+        config = {"dataset": dataset, "data_dir": folder, "num_classes": classes, "class_names": None}
+        (picture,), labels = everything(open_source(config, training=False))
+        assert labels.tolist() == [1] and np.array_equal(np.asarray(picture)[..., 0], image[..., 0]), dataset
+    assert len(everything(folders.open_files([f"{folder}/train/*/*.png", f"{folder}/val"]))[0]) == 3
+
+
+def lay_out(folder, names):
+    for name in names.split():
+        write_image(folder / name, noise(4, 4, 3))
+
+
+@pytest.mark.parametrize(
+    "names, evaluated, notice",
+    [
+        ("Training/a/1.png Training/b/1.jfif Test/b/1.png", 1, ""),
+        ("seg_train/a/1.png seg_train/b/1.png seg_test/a/1.png seg_pred/1.png", 1, "seg_pred"),
+        ("train/a/1.png train/b/1.png test/1.png", 0, "as training reads train: "),
+        ("a/1.png a/2.heic a/Thumbs.db b/1.png", 0, "a/2.heic."),
+        ("a/1.png b/1.png loose.png", 0, "in no class's folder"),
+        ("train/a/1.png train/e\u0301/1.png val/\xe9/1.png", 1, ""),
+    ],
+)
+def test_folders_as_people_lay_them_out(tmp_path, caplog, names, evaluated, notice):
+    lay_out(tmp_path, names)
+    classes = folders.class_names(tmp_path)
+    assert everything(folders.open_folders(tmp_path, True, classes))[1].tolist() == [0, 1]
+    assert len(folders.open_folders(tmp_path, False, classes) or ()) == evaluated
+    assert notice in caplog.text and bool(notice) == bool(caplog.text)
+
+
+@pytest.mark.parametrize("names", ["train/cat.1.png test/1.png", "a/train/1.png a/test/1.png b/train/1.png"])
+def test_a_layout_that_would_train_on_the_test_images_is_refused(tmp_path, names):
+    lay_out(tmp_path, names)
+    with pytest.raises(UserError, match="Lay the images out as train/CLASS"):
+        folders.class_names(tmp_path)
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    lay_out(tmp_path, "set/a/1.png elsewhere/2.png")
+    (tmp_path / "set/a/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "set/a")
+    assert len(folders.open_folders(tmp_path / "set", True, ["a"])) == 2
 
 
 def test_folders_skip_clutter_and_label_evaluation_images_by_the_training_classes(tmp_path):

@@ -137,7 +137,8 @@ def test_lars_has_graphcores_decays_in_a_config_and_in_a_script(settings, decays
 
 @pytest.mark.parametrize("name", ["digits", "fashion-mnist", "cifar10", "resnet50", "resnet50-pretrained"])
 def test_bundled_configs_have_two_stages_and_no_idle_key(name, caplog):
-    assert len(load_job(name).model.program(Mode.TRAIN, 0.1).stages) == 2
+    offline = [{"init_checkpoint": None}]
+    assert len(load_job(name, overrides=offline).model.program(Mode.TRAIN, 0.1).stages) == 2
     assert "effect" not in caplog.text
 
 
