@@ -130,21 +130,28 @@ class Squad(Task):
         if self._config["generated_data"]:
             return {}
         answers = self._answers(outputs)
-        data.write_answers(answers, folder, self._config["version_2_with_negative"])
+        data.write_answers(answers, folder, self._may_abstain())
         return data.squad_metrics(self._windows.questions, answers)
 
     def write_predictions(self, outputs: Arrays, folder: Path) -> Optional[Path]:
-        return data.write_answers(self._answers(outputs), folder, self._config["version_2_with_negative"])
+        return data.write_answers(self._answers(outputs), folder, self._may_abstain())
+
+    def _stated_version(self) -> Optional[bool]:
+        return self._config["version_2_with_negative"] if "version_2_with_negative" in self._config.given else None
+
+    def _may_abstain(self) -> bool:
+        stated = self._stated_version()
+        return any(question.references == () for question in self._windows.questions) if stated is None else stated
 
     def _answers(self, outputs: Arrays) -> Dict[str, data.Answer]:
-        decoding = from_config(data.Decoding, self._config)
+        decoding = from_config(data.Decoding, {**self._config, "version_2_with_negative": self._may_abstain()})
         return data.decode_answers(self._windows, outputs["start_logits"], outputs["end_logits"], decoding)
 
     def _read(self, mode: Mode) -> Optional[data.Source]:
         config, path = self._config, self._files(mode)
         if path is None:
             return None
-        questions = data.read_squad(path, config["version_2_with_negative"], training=mode is Mode.TRAIN)
+        questions = data.read_squad(path, self._stated_version(), training=mode is Mode.TRAIN)
         tokenizer = load_tokenizer(config)
         windows = data.SquadWindows(questions, tokenizer, self._shape, config["doc_stride"], config["max_query_length"])
         if mode is not Mode.TRAIN:

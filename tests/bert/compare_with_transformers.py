@@ -2,17 +2,20 @@
 
 python -m tests.bert.compare_with_transformers logits [MODEL]
 python -m tests.bert.compare_with_transformers squad MODEL FILE [--run DIR]
+python -m tests.bert.compare_with_transformers tokens FILE MODEL...
 """
 
 import argparse
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import pipestages as ps
 from bert import data, layout
+from bert.data.tokenizer_files import read_tokenizer, write_tokenizer
 from bert.vocabulary import load_tokenizer
 from pipestages.run import Mode
 from pipestages.run.job import load_job, load_model
@@ -94,6 +97,24 @@ def compare_squad(options):
     return options.run is None or compare_runs(options.run, options.output, metrics["f1"])
 
 
+def compare_tokens(options):
+    """Splits the questions and passages of a SQuAD file with each model's tokenizer, and with its export."""
+    import transformers
+
+    questions, is_same = data.read_squad(options.file), True
+    texts = sorted({text for question in questions for text in (question.text, question.passage)})
+    for model in options.models:
+        ours = data.Tokenizer(model)
+        ids = [[ours.cls_id, *row.tolist(), ours.sep_id] for row in ours.encode(texts)]
+        with tempfile.TemporaryDirectory() as export:
+            write_tokenizer(read_tokenizer(model), Path(export), 512)
+            theirs = [transformers.AutoTokenizer.from_pretrained(one)(texts)["input_ids"] for one in (model, export)]
+        equal = sum(a == b == c for a, b, c in zip(ids, *theirs))
+        print(f"{model}: {equal} of {len(texts)} texts have the same ids")
+        is_same &= equal == len(texts)
+    return is_same
+
+
 def compare_runs(run, reference, f1):
     ours, theirs = (json.loads((folder / "predictions.json").read_bytes()) for folder in (run, reference))
     metrics = json.loads((run / "results.json").read_bytes())["metrics"]
@@ -117,6 +138,10 @@ def main():
     squad.add_argument("--run", type=Path, help="an output folder of `pipestages eval squad` to compare with")
     squad.add_argument("--output", type=Path, default="runs/transformers", help="where transformers' answers go")
     squad.set_defaults(compare=compare_squad)
+    tokens = commands.add_parser("tokens")
+    tokens.add_argument("file")
+    tokens.add_argument("models", nargs="+")
+    tokens.set_defaults(compare=compare_tokens)
     options = parser.parse_args()
     with torch.no_grad():
         return 0 if options.compare(options) else 1

@@ -1,6 +1,5 @@
 """GLUE rows as examples, and logits as metrics and predictions."""
 
-from pathlib import Path
 from typing import Dict
 
 import numpy as np
@@ -11,9 +10,10 @@ from bert.data.pretraining.masking import trimmed_lengths
 from bert.data.shape import SPECIAL_SLOTS, Shape
 from bert.data.source import PairSource, Source
 from bert.data.tokenizer import Tokenizer
-from pipestages.base.files import PathLike, atomic_write
+from pipestages.base.files import atomic_write
 from pipestages.base.notices import report_once
 from pipestages.base.optional import require
+from pipestages.base.paths import AnyPath, PathLike, as_path
 from pipestages.errors import UserError
 
 
@@ -71,7 +71,7 @@ def glue_metrics(rows: GlueRows, logits: np.ndarray) -> Dict[str, float]:
         return {name: float(functions[name](rows.labels, predictions)) for name in rows.task.metrics}
 
 
-def write_glue_predictions(rows: GlueRows, logits: np.ndarray, path: PathLike) -> Path:
+def write_glue_predictions(rows: GlueRows, logits: np.ndarray, path: PathLike) -> AnyPath:
     """Write a TSV of `index` and `prediction`, as GLUE's server takes it: label words, or scores from 0 to 5.
 
     Args:
@@ -79,7 +79,7 @@ def write_glue_predictions(rows: GlueRows, logits: np.ndarray, path: PathLike) -
         logits: the model's logits, with a row for each of the rows.
         path: the file to write, which is also returned.
     """
-    path, predictions = Path(path), _predictions(rows, logits)
+    path, predictions = as_path(path), _predictions(rows, logits)
     if rows.task.is_regression:
         # Adding 0.0 turns -0.0 into 0.0.
         words = [f"{score + 0.0:.3f}" for score in np.clip(predictions, 0, TOP_SCORE)]

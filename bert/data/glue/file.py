@@ -1,21 +1,25 @@
-"""Reading GLUE's TSV files."""
+"""Reading a split of a GLUE task from its table."""
 
-import re
+import contextlib
+import itertools
 from dataclasses import dataclass
-from pathlib import Path
-from typing import List, NamedTuple, Optional, Sequence, Tuple
+from typing import Iterator, List, Optional, Tuple
 
 import numpy as np
 
-from bert.data.glue.tasks import TOP_SCORE, Column, GlueTask, plain_name
-from pipestages.base.files import PathLike, read_text
+from bert.data.glue import columns, table
+from bert.data.glue.table import Row
+from bert.data.glue.tasks import TOP_SCORE, GlueTask, parse_key
+from pipestages.base.files import read_text
+from pipestages.base.listing import listed
 from pipestages.base.notices import report_once
+from pipestages.base.paths import AnyPath, PathLike, as_path
 from pipestages.errors import UserError
 
 _SPLITS = ("train", "dev", "test")
-_HEADER_WITHIN = 10  # Rows; those above the header are titles and notes.
-_QUOTED = re.compile(r'"(?:[^"]|"")*"')
-_NUMBER = re.compile(r"\+?([0-9]{1,15}([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]{1,2})?")
+_DEV_NAMES = ("dev", "validation", "valid", "val")
+_SUFFIXES = (".tsv", ".csv", ".txt")
+_DELIMITERS = "\t,;"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +35,7 @@ class GlueRows:
     """
 
     task: GlueTask
-    path: Path
+    path: AnyPath
     texts: Tuple[List[str], ...]
     labels: Optional[np.ndarray]
     indices: List[int]
@@ -40,162 +44,121 @@ class GlueRows:
         return len(self.indices)
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: List[str]
-
-    @property
-    def width(self) -> int:
-        """The number of cells, without the empty ones that a spreadsheet leaves at the end."""
-        return max(number for number, cell in enumerate(self.cells, 1) if cell)
-
-
-# The rows below the header, if there is one; the place of each column; and how many cells a row has.
-_Table = Tuple[List[_Row], List[int], int]
-
-
 def read_glue(task: GlueTask, data_dir: PathLike, split: str) -> GlueRows:
     """Read one split of a GLUE task.
 
     Args:
         task: the task, from `glue_task`.
-        data_dir: the folder of the task's TSV files.
+        data_dir: the folder of the task's TSV or CSV files.
         split: "train", "dev" or "test".
     """
-    path, is_test = _find(task, Path(data_dir), split), split == "test"
-    texts = [Column(name, test if is_test and test is not None else place) for name, place, test in task.texts]
-    # The last of the columns is the one whose form can be checked: the label, or else the row's number.
-    columns = [*texts, Column("id" if task.name == "qqp" else "index", 0) if is_test else task.label]
-    rows, places, width = _locate_columns(_read_rows(path), columns, task, path, is_test)
-    rows = _whole_rows(rows, width, path, task.skips_short_rows and not is_test)
-    if not rows:
-        raise UserError(f"{path} holds no examples.")
-
-    keys = []
-    for row in rows:
-        cell = row.cells[places[-1]]
-        key = _parse_key(cell, task, is_test)
-        if key is None:
-            raise UserError(
-                f"{path}, line {row.line}: column {places[-1] + 1} is {cell[:60]!r}, but {_expected(task, is_test)}."
-            )
-        keys.append(key)
-    found = tuple([row.cells[place] for row in rows] for place in places[:-1])
-    for place, cells in zip(places, found):
-        if not any(cells):
-            raise UserError(f"{path}: column {place + 1} should hold text, but is empty in every row.")
-    if is_test:
-        return GlueRows(task, path, found, None, [int(key) for key in keys])
-    labels = np.array(keys, np.float32 if task.is_regression else np.int32)
-    return GlueRows(task, path, found, labels, list(range(len(rows))))
+    path = _find(task, as_path(data_dir), split)
+    reader, text = _Reader(task, path, split == "test"), read_text(path)
+    delimiter = reader.delimiter_of(text)
+    is_quoted = delimiter != "\t" or table.quoting(text)
+    if is_quoted is None:
+        with contextlib.suppress(UserError):  # Marks that open in one row and close in another may be text.
+            rows = reader.read(table.plain_rows(text), may_skip=False)
+            report_once(f"{path}: every line is a whole example, so quotation marks are taken as text.")
+            return rows
+    elif not is_quoted:
+        return reader.read(table.plain_rows(text), may_skip=task.skips_short_rows and split != "test")
+    if delimiter == "\t":
+        report_once(f"{path} is quoted as a spreadsheet quotes; the marks round its cells are removed.")
+    return reader.read(table.quoted_rows(text, delimiter, path), may_skip=False)
 
 
-def _find(task: GlueTask, folder: Path, split: str) -> Path:
+def _find(task: GlueTask, folder: AnyPath, split: str) -> AnyPath:
     name = task.files[_SPLITS.index(split)]
     if not name:
         raise UserError(f"The task {task.name} has only a test split. Train on mnli, then predict with it.")
     if not folder.is_dir():
         raise UserError(f"data_dir is {folder}, which is not a folder. It should be the one that holds {name}.")
-    names = [name, "diagnostic.tsv"] if task.name == "ax" else [name]
-    matches = [path for path in sorted(folder.iterdir(), reverse=True) if path.name.lower() in names]
-    return matches[0] if matches else folder / name
+    stem = name[: -len(_SUFFIXES[0])]
+    stems = [stem.replace("dev", word) for word in _DEV_NAMES] + ["diagnostic"] * (task.name == "ax")
+    present = {path.name.lower(): path for path in listed(folder)}
+    names = (stem + suffix for suffix in _SUFFIXES for stem in stems)
+    return next((present[name] for name in names if name in present), folder / name)
 
 
-def _read_rows(path: Path) -> List[_Row]:
-    """The rows that are not blank. Quotation marks are ordinary text, unless a spreadsheet plainly added them."""
-    lines = enumerate(read_text(path).split("\n"), 1)
-    rows = [_Row(number, [cell.strip() for cell in line.split("\t")]) for number, line in lines if line.strip()]
-    if _is_quoted(rows):
-        report_once(f"{path} is quoted as a spreadsheet quotes; the marks round its cells are removed.")
-        rows = [_Row(line, [_unquote(cell) for cell in cells]) for line, cells in rows]
-    return [row for row in rows if any(row.cells)]
+@dataclass(frozen=True)
+class _Reader:
+    """Turns rows into examples, one at a time, so that only the task's columns are kept."""
 
+    task: GlueTask
+    path: AnyPath
+    is_test: bool
 
-def _is_quoted(rows: Sequence[_Row]) -> bool:
-    """Whether every cell with a quotation mark is well quoted, and the quoting is more than a remark in quotes."""
-    marked = [cell for row in rows for cell in row.cells if '"' in cell]
-    if not marked or not all(map(_QUOTED.fullmatch, marked)):
-        return False
-    with_commas = [cell for row in rows for cell in row.cells if "," in cell]
-    return (
-        any('""' in cell for cell in marked)
-        or all(any('"' in cell for cell in row.cells) for row in rows[1:])
-        or (bool(with_commas) and all('"' in cell for cell in with_commas))
-    )
+    def delimiter_of(self, text: str) -> str:
+        """The one with which the header names the columns; or else the one that the file's suffix says."""
+        usual = "," if self.path.suffix.lower() == ".csv" else "\t"
+        for delimiter in sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual):
+            top = list(itertools.islice(table.plain_rows(text, delimiter), columns.HEADER_WITHIN))
+            layout = columns.by_name(top, self.task, self.is_test, self.path)
+            if layout and (layout.width > 1 or delimiter == usual):
+                return delimiter
+        return usual
 
+    def read(self, rows: Iterator[Row], may_skip: bool) -> GlueRows:
+        top = list(itertools.islice(rows, columns.HEADER_WITHIN))
+        layout = self._layout(top)
+        texts: Tuple[List[str], ...] = tuple([] for _ in layout.texts)
+        keys: List[float] = []
+        for row in self._whole(itertools.chain(top[layout.start :], rows), layout.width, may_skip):
+            keys.append(len(keys) if layout.key is None else self._key(row, layout.key))
+            for cells, place in zip(texts, layout.texts):
+                cells.append(row.cells[place])
+        if not keys:
+            raise UserError(f"{self.path} holds no examples.")
+        for cells, place in zip(texts, layout.texts):
+            if not any(cells):
+                raise UserError(f"{self.path}: column {place + 1} should hold text, but is empty in every row.")
+        if self.is_test:
+            return GlueRows(self.task, self.path, texts, None, [int(key) for key in keys])
+        labels = np.array(keys, np.float32 if self.task.is_regression else np.int32)
+        return GlueRows(self.task, self.path, texts, labels, list(range(len(keys))))
 
-def _unquote(cell: str) -> str:
-    return cell[1:-1].replace('""', '"').strip() if cell.startswith('"') else cell
+    def _layout(self, top: List[Row]) -> columns.Layout:
+        if not top:
+            raise UserError(f"{self.path} holds no examples.")
+        layout = columns.by_name(top, self.task, self.is_test, self.path)
+        if layout is None:
+            return columns.by_place(top[0], self.task, self.is_test, self.path)
+        header = top[layout.start - 1]
+        for row in top[: layout.start - 1]:
+            key = "" if layout.key is None or row.width < layout.width else row.cells[layout.key]
+            if parse_key(key, self.task, self.is_test) is not None:
+                raise UserError(
+                    f"{self.path}, line {row.line}: this is an example, but the header is below it, on line "
+                    f"{header.line}. Move the header to the top."
+                )
+        return layout
 
+    def _whole(self, rows: Iterator[Row], width: int, may_skip: bool) -> Iterator[Row]:
+        ahead, rows = itertools.tee(rows)
+        skipped = []
+        for row, following in itertools.zip_longest(rows, itertools.islice(ahead, 1, None)):
+            where, usual = f"{self.path}, line {row.line}", f"the first row has {width}"
+            if len(row.cells) > width and row.width > width:
+                raise UserError(f"{where}: {columns.counted(row.width)} too many; {usual}. Does a text need quotes?")
+            if len(row.cells) >= width:
+                yield row
+            elif may_skip and following:
+                skipped.append(row.line)
+            else:
+                cause = "Is a cell missing, or a line break outside quotes?" if following else "Is the file truncated?"
+                raise UserError(f"{where}: {columns.counted(len(row.cells))} too few; {usual}. {cause}")
+        if skipped:
+            report_once(f"{self.path}: left out {len(skipped)} short rows, the first on line {skipped[0]}.")
 
-def _locate_columns(rows: List[_Row], columns: Sequence[Column], task: GlueTask, path: Path, is_test: bool) -> _Table:
-    wanted = [plain_name(column.name) for column in columns]
-    for number, row in enumerate(rows[:_HEADER_WITHIN]):
-        names = [plain_name(cell) for cell in row.cells]
-        if all(name in names for name in wanted):
-            twice = [column.name for column, name in zip(columns, wanted) if names.count(name) > 1]
-            if twice:
-                raise UserError(f"{path}, line {row.line}: two columns are called {twice[0]}. Rename one.")
-            return rows[number + 1 :], [names.index(name) for name in wanted], row.width
-    return _columns_by_place(rows, columns, task, path, is_test)
-
-
-def _columns_by_place(rows: List[_Row], columns: Sequence[Column], task: GlueTask, path: Path, is_test: bool) -> _Table:
-    """As `_locate_columns`, for a file without a header or with other names in it."""
-    if not rows:
-        raise UserError(f"{path} holds no examples.")
-    first = rows[0]
-    advice = f"use GLUE's layout or a header that names {', '.join(column.name for column in columns)}."
-    places = [column.place if column.place >= 0 else first.width + column.place for column in columns]
-    if min(places) < 0 or max(places) >= first.width or len(set(places)) < len(places):
-        problem = f"{_count(first.width)} too few for {task.name}"
-        raise UserError(f"{path}, line {first.line}: {problem}. Separate the columns with tabs, and {advice}")
-    # A first row with a bad label must be refused, not vanish as a header. CoLA's labelled files have no header.
-    key = first.cells[places[-1]]
-    is_name = _parse_key(key, task, is_test) is None and bool(key) and not any(map(str.isdigit, key))
-    is_header = is_name and (is_test or task.name != "cola")
-    # A header that knows one text's name has all of them in their places, or a column has been lost or moved.
-    names = [plain_name(cell) for cell in first.cells]
-    texts = {plain_name(column.name): place for column, place in zip(columns[:-1], places)}
-    if is_header and texts.keys() & set(names) and any(names[place] != name for name, place in texts.items()):
-        raise UserError(f"{path}, line {first.line}: these are not the columns of {task.name}; {advice}")
-    return rows[is_header:], places, first.width
-
-
-def _whole_rows(rows: List[_Row], width: int, path: Path, skip_short: bool) -> List[_Row]:
-    whole, skipped = [], []
-    for row in rows:
-        if row.width > width:
+    def _key(self, row: Row, place: int) -> float:
+        key = parse_key(row.cells[place], self.task, self.is_test)
+        if key is None:
             raise UserError(
-                f"{path}, line {row.line}: {_count(row.width)} too many; the first row has {width}. "
-                "Is there a tab inside a text?"
+                f"{self.path}, line {row.line}: column {place + 1} is {row.cells[place][:60]!r}, but "
+                f"{_expected(self.task, self.is_test)}."
             )
-        if len(row.cells) >= width:
-            whole.append(row)
-        elif skip_short and row is not rows[-1]:
-            skipped.append(row.line)
-        else:
-            cause = "Is the file truncated?" if row is rows[-1] else "Is a tab missing, or a line break inside a text?"
-            raise UserError(
-                f"{path}, line {row.line}: {_count(len(row.cells))} too few; the first row has {width}. {cause}"
-            )
-    if skipped:
-        report_once(f"{path}: left out {len(skipped)} short rows, the first on line {skipped[0]}.")
-    return whole
-
-
-def _parse_key(cell: str, task: GlueTask, is_test: bool) -> Optional[float]:
-    """A label or a row's number, or None if the cell is not one."""
-    if not is_test and cell in task.labels:
-        return task.labels.index(cell)
-    # No label reaches 1,000, so a comma in one is a decimal comma.
-    number = float(cell.replace(",", "" if is_test else ".")) if _NUMBER.fullmatch(cell) else None
-    if is_test:
-        return number if number is not None and number.is_integer() else None
-    if task.is_regression:
-        return number if number is not None and number <= TOP_SCORE else None
-    word = re.sub(r"[ -]", "_", cell.lower()) if number is None else f"{number:.15g}"
-    return task.labels.index(word) if word in task.labels else None
+        return key
 
 
 def _expected(task: GlueTask, is_test: bool) -> str:
@@ -204,7 +167,3 @@ def _expected(task: GlueTask, is_test: bool) -> str:
     if task.is_regression:
         return f"a score of {task.name} is a number from 0 to {TOP_SCORE}"
     return f"the labels of {task.name} are {', '.join(task.labels)}"
-
-
-def _count(columns: int) -> str:
-    return "1 column is" if columns == 1 else f"{columns} columns are"

@@ -7,6 +7,7 @@ from typing import NamedTuple, Optional, Tuple
 from pipestages.errors import UserError, suggest
 
 TOP_SCORE = 5  # STS-B scores are from 0 to this.
+_NUMBER = re.compile(r"\+?([0-9]{1,15}([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]{1,2})?")
 
 
 class Column(NamedTuple):
@@ -131,3 +132,16 @@ def glue_task(name: str) -> GlueTask:
 def plain_name(name: str) -> str:
     """A name without its letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.lower())
+
+
+def parse_key(cell: str, task: GlueTask, is_test: bool) -> Optional[float]:
+    """A label, or in a test file a row's number; None if the cell is not one."""
+    if not is_test and cell in task.labels:
+        return task.labels.index(cell)
+    # No label reaches 1,000, so a comma in one is a decimal comma.
+    number = float(cell.replace(",", "" if is_test else ".")) if _NUMBER.fullmatch(cell) else None
+    if is_test:
+        return number if number is not None and number.is_integer() else None
+    if task.is_regression:
+        return number if number is not None and number <= TOP_SCORE else None
+    return task.class_of(cell if number is None else f"{number:.15g}")

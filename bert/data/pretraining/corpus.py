@@ -1,10 +1,7 @@
 """Plain text for pre-training: a sentence on each line, and a blank line between documents."""
 
 import itertools
-import os
-import shutil
 import uuid
-from pathlib import Path
 from typing import Dict, Iterable, Iterator, List, Optional, Sequence
 
 import numpy as np
@@ -13,11 +10,13 @@ from bert.data.paths import Patterns, find_files
 from bert.data.pretraining.layouts import PretrainingArrays
 from bert.data.pretraining.masking import Masking, Symbols, mask_pairs, seeded, sentence_pairs
 from bert.data.pretraining.records import write_examples
-from bert.data.shape import Shape
+from bert.data.shape import SPECIAL_SLOTS, Shape
 from bert.data.source import Arrays, Source
 from bert.data.tokenizer import Tokenizer
-from pipestages.base.files import PathLike, read_text
+from pipestages.base.files import move_folder
+from pipestages.base.lines import read_lines
 from pipestages.base.notices import report_once
+from pipestages.base.paths import PathLike, as_path, remove_folder
 from pipestages.errors import UserError
 
 Lines = List[str]
@@ -25,6 +24,7 @@ Lines = List[str]
 # Both count characters times duplicate_factor, which is what memory grows with: about 4 bytes for each.
 _SHARD_SIZE = 30_000_000
 _MAX_IN_MEMORY = 100_000_000
+_PARTS_IN_AN_EXAMPLE = 4
 
 
 def pretraining_text(
@@ -40,13 +40,13 @@ def pretraining_text(
     """
     masking = masking or Masking()
     files = find_files(patterns, "*.txt")
-    size, limit = sum(map(os.path.getsize, files)), _MAX_IN_MEMORY // masking.duplicate_factor
+    size, limit = sum(as_path(file).stat().st_size for file in files), _MAX_IN_MEMORY // masking.duplicate_factor
     if size > limit:
         raise UserError(
             f"{_names(files)}: {size:,} bytes of text is too much to mask in memory; the limit is {limit:,}. "
             "Write records first, with `python -m bert.data pretraining`."
         )
-    examples = _examples(list(_documents(files)), tokenizer, shape, masking, seeded(masking.seed))
+    examples = _examples(list(map(list, _documents(files))), tokenizer, shape, masking, seeded(masking.seed))
     if not len(examples["input_ids"]):
         raise UserError(f"There is no text in {_names(files)}.")
     return PretrainingArrays(examples)
@@ -71,7 +71,7 @@ def write_pretraining_records(
         held_out: the fraction of documents, evenly spread, that goes to `held-out-00000.tfrecord` and so on
             instead.
     """
-    masking, folder, files = masking or Masking(), Path(folder).resolve(), find_files(patterns, "*.txt")
+    masking, folder, files = masking or Masking(), as_path(folder).resolve(), find_files(patterns, "*.txt")
     if not 0 <= held_out < 1:
         raise UserError(f"The held-out fraction is {held_out}, but must be at least 0 and less than 1.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -95,27 +95,26 @@ def write_pretraining_records(
                 )
             if not counts[split]:
                 raise UserError(f"There is no text in {_names(files)}.")
-        if folder.exists():
-            folder.rmdir()
-        partial.rename(folder)
+        move_folder(partial, folder)
     except OSError as error:
         raise UserError(f"Cannot write {folder}: {error.strerror}.") from None
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        remove_folder(partial)
     return counts
 
 
-def _documents(files: Sequence[str]) -> Iterator[Lines]:
+def _documents(files: Sequence[str]) -> Iterator[Iterator[str]]:
+    """Each document's lines, which are read as they are taken."""
     for file in files:
-        lines = (line.strip() for line in read_text(file).split("\n"))
-        yield from (list(group) for has_text, group in itertools.groupby(lines, bool) if has_text)
+        lines = map(str.strip, read_lines(file))
+        yield from (group for has_text, group in itertools.groupby(lines, bool) if has_text)
 
 
 def _is_held_out(number: int, fraction: float) -> bool:
     return int((number + 1) * fraction) > int(number * fraction)
 
 
-def _shards(documents: Iterable[Lines], size: int) -> Iterator[List[Lines]]:
+def _shards(documents: Iterable[Iterable[str]], size: int) -> Iterator[List[Lines]]:
     """Groups of documents of about `size` characters. A short last group joins the one before it.
 
     Random second sentences come from the same group, so none may be small; and a document that is longer than a
@@ -125,8 +124,9 @@ def _shards(documents: Iterable[Lines], size: int) -> Iterator[List[Lines]]:
     filling: List[Lines] = []
     filled = 0
     for document in documents:
-        places = itertools.accumulate(map(len, document))
-        for _, piece in itertools.groupby(zip(places, document), lambda entry: entry[0] // size):
+        lines, measured = itertools.tee(document)
+        places = itertools.accumulate(map(len, measured))
+        for _, piece in itertools.groupby(zip(places, lines), lambda entry: entry[0] // size):
             filling.append([line for _, line in piece])
             filled += sum(map(len, filling[-1]))
             if full and filled >= size // 2:
@@ -146,7 +146,10 @@ def _examples(
     segment = tokenizer.second_segment(shape)
     symbols = Symbols(tokenizer.cls_id, tokenizer.sep_id, tokenizer.mask_id(), tokenizer.word_ids(), segment)
     sentences = iter(tokenizer.encode([line for lines in texts for line in lines]))
-    documents = [[ids for ids in itertools.islice(sentences, len(lines)) if len(ids)] for lines in texts]
+    room = shape.seq_length - SPECIAL_SLOTS
+    documents = [
+        [part for ids in itertools.islice(sentences, len(lines)) for part in _parts(ids, room)] for lines in texts
+    ]
     documents = [document for document in documents if document]
     if len(documents) == 1:
         report_once(
@@ -159,6 +162,12 @@ def _examples(
             "Put each sentence on its own line, and blank lines only between documents."
         )
     return mask_pairs(sentence_pairs(documents, shape, masking, random), symbols, shape, masking.masked_lm_prob, random)
+
+
+def _parts(ids: np.ndarray, room: int) -> List[np.ndarray]:
+    """A line as sentences. One that no example could hold, such as a paragraph, is divided, or most would be lost."""
+    step = max(1, room // _PARTS_IN_AN_EXAMPLE) if len(ids) > room else room
+    return [ids[start : start + step] for start in range(0, len(ids), step)]
 
 
 def _names(files: Sequence[str]) -> str:

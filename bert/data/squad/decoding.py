@@ -2,13 +2,13 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
 from bert.data.squad.windows import SquadWindows, Window
-from pipestages.base.files import PathLike, atomic_write
+from pipestages.base.files import atomic_write
+from pipestages.base.paths import AnyPath, PathLike, as_path
 from pipestages.errors import UserError
 
 _NO_SPAN_ODDS = 1e9  # JSON has no infinity.
@@ -101,7 +101,7 @@ def decode_answers(
     return answers
 
 
-def write_answers(answers: Mapping[str, Answer], folder: PathLike, version_2_with_negative: bool = False) -> Path:
+def write_answers(answers: Mapping[str, Answer], folder: PathLike, version_2_with_negative: bool = False) -> AnyPath:
     """Write predictions.json, whose path is returned, and best_predictions.json.
 
     Args:
@@ -109,7 +109,7 @@ def write_answers(answers: Mapping[str, Answer], folder: PathLike, version_2_wit
         folder: where to write; it is made if need be.
         version_2_with_negative: write SQuAD 2.0's format, and null_odds.json too.
     """
-    folder = Path(folder)
+    folder = as_path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     files: Dict[str, Any] = {
         "best_predictions.json": {id: [c._asdict() for c in answer.candidates] for id, answer in answers.items()},

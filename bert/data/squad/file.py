@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 from pipestages.base import values
-from pipestages.base.files import PathLike, read_text
+from pipestages.base.files import read_text
 from pipestages.base.notices import report_once
+from pipestages.base.paths import PathLike
 from pipestages.errors import UserError, suggest
+
+_SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
@@ -30,17 +33,20 @@ class Question:
     span: Optional[Tuple[int, int]] = None
 
 
-def read_squad(path: PathLike, version_2_with_negative: bool = False, training: bool = False) -> List[Question]:
+def read_squad(
+    path: PathLike, version_2_with_negative: Optional[bool] = None, training: bool = False
+) -> List[Question]:
     """The questions of a SQuAD file, in order.
 
     Args:
-        path: a JSON file of SQuAD 1.1 or 2.0.
-        version_2_with_negative: whether the model may answer that there is no answer.
+        path: a JSON file of SQuAD 1.1 or 2.0, nested as published or flat as the `datasets` library saves it.
+        version_2_with_negative: whether the model may answer that there is no answer. None leaves that open, except
+            in training, where it is false.
         training: insist on what training needs: every question answered, at the very place that the file gives.
     """
     questions: Dict[str, Question] = {}
     undecided = []
-    for entry, passage in _entries(_Node(_load(path), str(path))):
+    for entry, passage in _entries(_load(path), str(path)):
         question = _question(entry, passage, training)
         if question.id in questions:
             raise UserError(f"{entry.where}: an earlier question has this id too, and answers are filed by id.")
@@ -78,11 +84,13 @@ class _Node:
             raise UserError(f"{self.where}: {key!r} is {_brief(self._content[key])}; {error}.") from None
 
     def children(self, key: str, noun: str) -> Iterator["_Node"]:
-        for number, content in enumerate(self.get(key, _list), 1):
+        for number, content in enumerate(self.get(key, _rows), 1):
             yield _Node(content, f"{self.where}, {noun} {number}")
 
 
-def _load(path: PathLike) -> Any:
+def _load(path: PathLike) -> List[Any]:
+    """The JSON values in a file: one, or one on each line."""
+
     def to_object(pairs: List[Tuple[str, Any]]) -> Dict[str, Any]:
         content: Dict[str, Any] = {}
         for key, value in pairs:
@@ -94,7 +102,7 @@ def _load(path: PathLike) -> Any:
     if not text.strip():
         raise UserError(f"{path} is empty.")
     try:
-        return json.loads(text, object_pairs_hook=to_object)
+        return list(_json_values(text, json.JSONDecoder(object_pairs_hook=to_object)))
     except json.JSONDecodeError as error:
         is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         problem = "the file is truncated. Copy it again" if is_cut else f"this is not valid JSON ({error.msg})"
@@ -107,12 +115,34 @@ def _load(path: PathLike) -> Any:
         raise UserError(f"{path}: {error}") from None
 
 
-def _entries(root: _Node) -> Iterator[Tuple[_Node, str]]:
-    for article in root.children("data", "article"):
-        for paragraph in article.children("paragraphs", "paragraph"):
-            passage = paragraph.get("context", _text)
-            for entry in paragraph.children("qas", "question"):
-                yield entry, passage
+def _json_values(text: str, decoder: json.JSONDecoder) -> Iterator[Any]:
+    place = 0
+    while True:
+        place = _SPACE.match(text, place).end()  # type: ignore[union-attr]
+        if place == len(text):
+            return
+        value, place = decoder.raw_decode(text, place)
+        yield value
+
+
+def _entries(content: List[Any], origin: str) -> Iterator[Tuple[_Node, str]]:
+    """Each question with its passage."""
+    content = content[0] if len(content) == 1 and isinstance(content[0], list) else content
+    for number, part in enumerate(content, 1):
+        node = _Node(part, f"{origin}, entry {number}" if len(content) > 1 else origin)
+        is_whole_set = not any(map(node.has, ("paragraphs", "question", "context")))
+        for article in node.children("data", "article") if is_whole_set else [node]:
+            yield from _entries_of(article)
+
+
+def _entries_of(article: _Node) -> Iterator[Tuple[_Node, str]]:
+    if article.has("question") or (article.has("context") and not article.has("qas")):  # Flat: it is one question.
+        yield article, article.get("context", _text)
+        return
+    for paragraph in [article] if article.has("qas") else article.children("paragraphs", "paragraph"):
+        passage = paragraph.get("context", _text)
+        for entry in paragraph.children("qas", "question"):
+            yield entry, passage
 
 
 def _question(entry: _Node, passage: str, training: bool) -> Question:
@@ -151,18 +181,22 @@ def _span(answer: _Node, passage: str, exact: bool) -> Tuple[int, int]:
     return start, end
 
 
-def _check_references(questions: List[Question], path: PathLike, may_abstain: bool, training: bool) -> None:
+def _check_references(questions: List[Question], path: PathLike, may_abstain: Optional[bool], training: bool) -> None:
     unanswerable = [question.id for question in questions if question.references == ()]
     if unanswerable and not may_abstain:
         message = f"{path}: question {unanswerable[0]} is unanswerable, as in SQuAD 2.0. Set version_2_with_negative"
         if training:
             raise UserError(f"{message} to true.")
-        report_once(f"{message} to true, or all {len(unanswerable)} such questions will be answered wrongly.")
+        if may_abstain is False:
+            report_once(f"{message} to true, or all {len(unanswerable)} such questions will be answered wrongly.")
     unlabelled = [question.id for question in questions if question.references is None]
     if unlabelled and training:
         raise UserError(f"{path}: question {unlabelled[0]} has no answer to train on, and is not marked is_impossible.")
     if 0 < len(unlabelled) < len(questions):
-        report_once(f"{path}: {len(unlabelled)} questions have no answer and are not scored, first {unlabelled[0]}.")
+        hint = "" if may_abstain else " If they are unanswerable, set version_2_with_negative."
+        report_once(
+            f"{path}: {len(unlabelled)} questions have no answer and are not scored, first {unlabelled[0]}.{hint}"
+        )
 
 
 def _text(value: Any) -> str:
@@ -170,7 +204,11 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else values.text(value)
 
 
-def _list(value: Any) -> List[Any]:
+def _rows(value: Any) -> List[Any]:
+    """A list. The `datasets` library keeps a list of answers as an object of two lists."""
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if columns and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        return [dict(zip(value, row)) for row in zip(*columns)]
     if not isinstance(value, list):
         raise ValueError("expected a list, [...]")
     return value

@@ -53,13 +53,13 @@ class SquadWindows(PairSource):
             raise UserError(f"doc_stride ({doc_stride}) and max_query_length ({max_query_length}) must be at least 1.")
         numbers = {passage: n for n, passage in enumerate(dict.fromkeys(question.passage for question in questions))}
         passages = tokenizer.encode_with_offsets(list(numbers))
-        queries = [ids[:max_query_length] for ids in tokenizer.encode([question.text for question in questions])]
+        queries = _queries(questions, tokenizer, max_query_length)
         self.questions, self.seq_length = questions, shape.seq_length
         self.offsets = [passages[numbers[question.passage]][1] for question in questions]
         self.windows: List[List[Window]] = []
 
         first: List[Tuple[int, int, int]] = []
-        second, targets = [], []
+        second, targets, unreachable = [], [], []
         for number, (question, query, offsets) in enumerate(zip(questions, queries, self.offsets)):
             room = shape.seq_length - SPECIAL_SLOTS - len(query)
             if room < 1:
@@ -74,12 +74,31 @@ class SquadWindows(PairSource):
                 first.append((len(passages) + number, 0, len(query)))
                 second.append((numbers[question.passage], window.start, window.length))
                 targets.append(_target(window, answer))
+            if question.span and not any(start for start, _ in targets[-len(self.windows[-1]) :]):
+                unreachable.append(question)
 
+        _report(
+            unreachable,
+            "have an answer that no window holds whole, or that has no token, so it counts as absent. A longer "
+            "seq_length or a shorter doc_stride may help",
+        )
         starts, ends = np.array(targets, np.int32).T
         unique_ids = FIRST_UNIQUE_ID + np.arange(len(first), dtype=np.int32)
         columns = {"unique_ids": unique_ids, "start_positions": starts, "end_positions": ends}
         texts = [ids for ids, _ in passages] + queries
         super().__init__(texts, np.array(first), np.array(second), columns, tokenizer, shape)
+
+
+def _queries(questions: Sequence[Question], tokenizer: Tokenizer, limit: int) -> List[np.ndarray]:
+    queries = tokenizer.encode([question.text for question in questions])
+    long = [question for question, ids in zip(questions, queries) if len(ids) > limit]
+    _report(long, f"are cut to the max_query_length of {limit} tokens")
+    return [ids[-limit:] if tokenizer.truncates_left else ids[:limit] for ids in queries]
+
+
+def _report(questions: Sequence[Question], fate: str) -> None:
+    if questions:
+        report_once(f"{len(questions):,} questions, first {questions[0].id}, {fate}.")
 
 
 def _cuts(tokens: int, room: int, stride: int) -> Iterator[Tuple[int, int]]:
@@ -96,10 +115,7 @@ def _answer_tokens(question: Question, offsets: np.ndarray) -> Optional[Tuple[in
     if question.span is None:
         return None
     (inside,) = np.nonzero((offsets[:, 1] > question.span[0]) & (offsets[:, 0] < question.span[1]))
-    if not len(inside):
-        report_once(f"The answer to question {question.id} has only characters that BERT drops; it counts as absent.")
-        return None
-    return inside[0], inside[-1]
+    return (inside[0], inside[-1]) if len(inside) else None
 
 
 def _target(window: Window, answer: Optional[Tuple[int, int]]) -> Tuple[int, int]:

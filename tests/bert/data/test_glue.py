@@ -3,10 +3,14 @@ import io
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from bert import data
+from pipestages.base.paths import as_path
 from pipestages.errors import UserError
 from tests.bert.data.conftest import TOKENS, spell, words
+from tests.places import address
 
 MNLI = (
     "index promptID pairID genre sentence1_binary_parse sentence2_binary_parse sentence1_parse sentence2_parse "
@@ -90,7 +94,43 @@ def test_a_remark_in_quotes_keeps_them(read):
     assert read("sst2", 'sentence\tlabel\n"w1"\t1\nw2\x85w3\t0\n').texts == (['"w1"', "w2\x85w3"],)
 
 
+CELLS = st.lists(st.sampled_from(["w1", "w2 ", ",", ";", '"', "\t", "\n", "\r\n"]), max_size=5).map("".join)
+
+
+@pytest.mark.parametrize("delimiter", "\t,;")
+@given(rows=st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=3), quoting=st.sampled_from([0, 1, 2]))
+def test_any_table_of_the_csv_module_reads_back(tmp_path_factory, delimiter, rows, quoting):
+    folder, rows = tmp_path_factory.getbasetemp(), [("a" + first, "b" + second, 1) for first, second in rows]
+    with open(str(folder / "dev.tsv"), "w", newline="") as file:
+        header = ("question1", "question2", "is_duplicate")
+        csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([header, *rows])
+    texts = data.read_glue(data.glue_task("qqp"), folder, "dev").texts
+    assert list(zip(*texts)) == [tuple(cell.replace("\r", "").strip() for cell in row[:2]) for row in rows]
+
+
+def test_marks_in_two_whole_rows_are_text(read, caplog):
+    assert read("sst2", 'sentence\tlabel\n"w1\t1\nw2"\t0\n').texts == (['"w1', 'w2"'],)
+    assert "taken as text" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["local", "file", "ram"])
+def test_the_files_of_the_datasets_library_are_read_from_any_place(tmp_path, kind):
+    folder = as_path(address(kind, tmp_path))
+    folder.mkdir()
+    (folder / "Validation.csv").write_bytes(b'sentence1,sentence2,label,idx\n"A, a",B,not_equivalent,5\n')
+    (folder / "test.csv").write_bytes(b"sentence1,sentence2,label,idx\nA,B,-1,5\n")
+    dev, test = (data.read_glue(data.glue_task("mrpc"), str(folder), split) for split in ("dev", "test"))
+    assert (dev.texts, dev.labels.tolist(), test.indices) == ((["A, a"], ["B"]), [0], [5])
+    assert data.write_glue_predictions(test, [[0, 1]], f"{folder}/out/p.tsv").read_text() == "index\tprediction\n5\t1\n"
+
+
+def test_texts_to_label_need_no_numbers(read):
+    rows = read("sst2", "text\nw1, w2\nw3\n", "test")
+    assert (rows.texts, rows.indices) == ((["w1, w2", "w3"],), [0, 1])
+
+
 def test_loose_labels(read):
+    assert read("sst2", tabs("sentence label", "A Positive")).labels.tolist() == [1]
     assert read("rte", tabs("0 A B Not~Entailment")).labels.tolist() == [1]
     assert read("stsb", tabs("A B 3,5")).labels.tolist() == [3.5]
 
@@ -111,10 +151,12 @@ def test_qqp_leaves_out_short_rows_and_says_so(read, caplog):
         ("cola", tabs("x 2  A", "x 1  A"), "dev", "line 1: column 2 is '2'"),
         ("cola", tabs("x yes  A", "x 1  A"), "dev", "line 1: column 2 is 'yes'"),
         ("stsb", tabs("A B 1", "A B nan"), "dev", "line 2: .* from 0 to 5"),
-        ("sst2", SST2.replace("\t", ";"), "dev", "line 1: .*Separate the columns with tabs"),
+        ("sst2", SST2.replace("\t", "|"), "dev", "line 1: .*Separate the columns with tabs"),
+        ("sst2", 'sentence,label\nw1,1\n"w2,0\nw3,1\n', "dev", "line 3: .*lack its closing mark"),
+        ("sst2", 'sentence\tlabel\n"w1\nw2"\t1\nw3\t7\n', "dev", "line 4: column 2 is '7'"),
+        ("sst2", "w0\t1\n" + SST2, "dev", "line 1: this is an example, but the header is below it"),
         ("stsb", tabs("genre sentence2 score", "news B 1"), "dev", "line 1: these are not the columns of stsb"),
         ("sst2", "sentence\tlabel\n\t1\n", "dev", "column 1 should hold text"),
-        ("sst2", SST2, "test", "line 1: these are not the columns of sst2"),
         ("sst2", "index\tsentence\nw1\tw2\n", "test", "line 2: .*a test file has the row's number there"),
         ("sst2", "sentence\tlabel\n", "train", "holds no examples"),
     ],
@@ -124,7 +166,7 @@ def test_bad_files_are_named(read, name, text, split, message):
         read(name, text, split)
 
 
-def test_examples_trim_the_longer_text(read, tokenizer):
+def test_examples_trim_the_longer_text(read, tokenizer, caplog):
     shape = data.Shape(seq_length=8, vocab_size=len(TOKENS))
     pairs = data.glue_examples(read("stsb", f"w0 w1\t{words(2, 9)}\t0.5\nw1\t\t5\n"), tokenizer, shape).arrays()
     assert [spell(ids) for ids in pairs["input_ids"]] == [
@@ -132,7 +174,7 @@ def test_examples_trim_the_longer_text(read, tokenizer):
         "[CLS] w1 [SEP] [SEP] [PAD] [PAD] [PAD] [PAD]",
     ]
     assert pairs["segment_ids"].tolist() == [[0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 0, 0, 0, 0]]
-    assert pairs["label_ids"].tolist() == [0.5, 5]
+    assert pairs["label_ids"].tolist() == [0.5, 5] and "1 of 2 examples are cut" in caplog.text
     single = data.glue_examples(read("sst2", f"{words(0, 9)}\t1\nw1\t0\n"), tokenizer, shape).arrays()
     assert spell(single["input_ids"][0]) == "[CLS] w0 w1 w2 w3 w4 w5 [SEP]" and not single["segment_ids"].any()
     assert single["input_mask"].sum(1).tolist() == [8, 3]

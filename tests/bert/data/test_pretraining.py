@@ -7,11 +7,14 @@ from hypothesis import strategies as st
 
 from bert import data
 from bert.data.__main__ import main
+from bert.data.paths import find_files
 from bert.data.pretraining import corpus
 from bert.data.pretraining.layouts import fields_of, to_static
 from bert.data.pretraining.masking import trimmed_lengths
+from pipestages.base.paths import as_path, copy_file, files_under
 from pipestages.errors import UserError
 from tests.bert.data.conftest import TOKENS, take, words
+from tests.places import address
 
 PLAIN = data.Shape(seq_length=16, vocab_size=len(TOKENS), max_predictions_per_seq=4)
 STATIC = replace(PLAIN, static_mask=True)
@@ -149,3 +152,40 @@ def test_text_without_documents_or_sentences_is_reported(tmp_path, tokenizer, ca
     (tmp_path / "a.txt").write_text(content)
     data.pretraining_text(tmp_path, tokenizer, PLAIN)
     assert message in caplog.text
+
+
+def test_every_part_of_a_line_longer_than_an_example_is_used(tmp_path, tokenizer):
+    (tmp_path / "a.txt").write_text(f"{words(0, 50)}\n\n{words(50, 100)}\n")
+    rows = data.pretraining_text(tmp_path, tokenizer, PLAIN).arrays()
+    assert set(range(W0, W0 + 100)) <= {*rows["input_ids"].flat, *rows["masked_lm_ids"].flat}
+
+
+def test_a_folder_of_text_is_read_in_any_letter_case_and_what_is_left_out_is_named(tmp_path, caplog):
+    for name in ("a.txt", "B.TXT", "._a.txt", "Thumbs.db", "c.md"):
+        (tmp_path / name).touch()
+    (tmp_path / "more, too").mkdir()
+    (tmp_path / "more, too/d.txt").touch()
+    assert find_files(tmp_path, "*.txt") == [f"{tmp_path}/B.TXT", f"{tmp_path}/a.txt"]
+    assert f"Left out, as not *.txt: {tmp_path}/c.md and 1 more." in caplog.text
+    assert find_files(f"{tmp_path}/more, too/*.txt") == find_files(f"{tmp_path}/**/d.txt")
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [(b"w1\rw2\r\ncaf\xe9\n", "line 3: this is not UTF-8"), (b"w1\n" + b"w2 " * 9, "line 2 is longer")],
+)
+def test_a_bad_line_is_named(tmp_path, tokenizer, monkeypatch, content, message):
+    monkeypatch.setattr("pipestages.base.lines.MAX_LINE", 20)
+    (tmp_path / "a.txt").write_bytes(content)
+    with pytest.raises(UserError, match=f"a.txt, {message}"):
+        data.pretraining_text(tmp_path, tokenizer, PLAIN)
+
+
+@pytest.mark.parametrize("kind", ["local", "file", "ram"])
+def test_text_and_records_may_be_in_any_place(text, tokenizer, tmp_path, kind):
+    folder = address(kind, tmp_path)
+    copy_file(text, as_path(folder) / "a.txt")
+    counts = data.write_pretraining_records(f"{folder}/*.txt", f"{folder}/records", tokenizer, PLAIN)
+    assert files_under(as_path(folder)) == ["a.txt", "records/train-00000.tfrecord"]
+    source = data.pretraining_records(f"{folder}/records", PLAIN)
+    assert len(source) == len(source.arrays()["input_ids"]) == counts["train"]

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from bert import data
 from pipestages.errors import UserError
+from pipestages.run import Mode
+from pipestages.run.job import load_model
 from tests.bert.data.conftest import TOKENS, spell, words
 
 SHAPE = data.Shape(seq_length=10, vocab_size=len(TOKENS))
@@ -121,6 +123,40 @@ def test_a_file_as_people_save_it(read, encoding):
     clean = squad(entry("7", "w1", is_impossible=False))
     saved = clean.replace(": 3", ': "3"').replace("false", '"FALSE"').replace('"7"', "7").replace("context", "Context")
     assert read(saved.replace("\n", "\r\n"), encoding, training=True) == read(clean, training=True)
+
+
+FLAT = [
+    {"id": id, "title": "T", "context": PASSAGE, "question": "w50", "answers": {"text": texts, "answer_start": starts}}
+    for id, texts, starts in [("a", ["w1"], [3]), ("b", [], [])]
+]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["\n".join(map(json.dumps, FLAT)) + "\n\n", json.dumps(FLAT), json.dumps({"data": FLAT})]
+    + [json.dumps(json.loads(squad(entry("a", "w1"), entry("b")))["data"])],
+    ids=["lines", "list", "data", "articles"],
+)
+def test_flat_files_hold_the_same_questions(read, text):
+    options = {"version_2_with_negative": True, "training": True}
+    assert read(text, **options) == read(squad(entry("a", "w1"), entry("b")), **options)
+
+
+def test_a_cut_question_and_an_answer_beyond_every_window_are_reported(read, tokenizer, caplog):
+    questions = read(squad(entry("a", "w1"), entry("b", PASSAGE), entry("c", "w1", question="w50 w51")))
+    data.SquadWindows(questions, tokenizer, SHAPE, 4, max_query_length=1)
+    assert (
+        "1 questions, first b, have an answer that no" in caplog.text and "1 questions, first c, are cut" in caplog.text
+    )
+
+
+@pytest.mark.parametrize("stated, expected", [(None, 100), (False, 0)])
+def test_scoring_allows_no_answer_if_the_file_does(read, vocab_file, tmp_path, stated, expected):
+    read(squad(entry("a", is_impossible=True)))
+    files = {"predict_file": tmp_path / "squad.json", "vocab_file": vocab_file, "version_2_with_negative": stated}
+    model = load_model({"model": "bert", "task": "SQuAD", "seq_length": 16, **files})
+    logits = np.eye(16)[[0] * len(model._task.source(Mode.EVAL))]
+    assert model.metrics({"start_logits": logits, "end_logits": logits}, tmp_path)["exact_match"] == expected
 
 
 def test_empty_answers_mean_unanswerable_only_beside_answered_questions(read):
