@@ -60,9 +60,15 @@ def kernels_of(op: tf.Operation) -> Optional[Kernels]:
     return built.needs.kernels if built else None
 
 
-def _memory_advice(error: tf.errors.OpError) -> str:
+def failed_stage(error: tf.errors.OpError) -> Optional[int]:
+    """The stage of the op that raised `error`, if it is in one."""
     stage = re.search(r"/stage_(\d+)/", error.op.name if error.op is not None else error.message)
-    place = f" in stage {stage.group(1)}" if stage else ""
+    return int(stage.group(1)) if stage else None
+
+
+def _memory_advice(error: tf.errors.OpError) -> str:
+    stage = failed_stage(error)
+    place = "" if stage is None else f" in stage {stage}"
     return f"Out of memory{place}. Use recomputation, a smaller micro-batch or more devices.\n"
 
 

@@ -91,7 +91,8 @@ def remove_folder(folder: AnyPath) -> None:
     if isinstance(folder, Path):
         return shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(OSError), gfile(folder) as files:
-        files.rmtree(str(folder))
+        if folder.is_dir():
+            files.rmtree(str(folder))
 
 
 @contextlib.contextmanager

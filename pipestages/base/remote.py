@@ -67,14 +67,17 @@ class RemotePath:
 
     def exists(self) -> bool:
         with gfile(self) as files:
-            return files.exists(str(self))
+            return files.exists(str(self)) and not self._is_phantom(files)
 
     def is_dir(self) -> bool:
         with gfile(self) as files:
-            return files.isdir(str(self))
+            return files.isdir(str(self)) and not self._is_phantom(files)
 
     def is_file(self) -> bool:
         return self.exists() and not self.is_dir()
+
+    def is_symlink(self) -> bool:
+        return False
 
     def stat(self) -> Any:
         """Has `st_size` and `st_mtime`."""
@@ -85,7 +88,8 @@ class RemotePath:
     def iterdir(self) -> Iterator["RemotePath"]:
         with gfile(self) as files:
             names = {name.rstrip("/") for name in files.listdir(str(self))}  # a store ends a folder's name with one
-        return (self / name for name in sorted(names) if name)
+            children = [self / name for name in sorted(names) if name]
+            return iter([child for child in children if self.scheme != "ram" or files.exists(str(child))])
 
     def glob(self, pattern: str) -> Iterator["RemotePath"]:
         """As `Path.glob`. TensorFlow's own would read this folder's name as a pattern too."""
@@ -128,6 +132,12 @@ class RemotePath:
     def unlink(self) -> None:
         with gfile(self) as files:
             files.remove(str(self))
+
+    def _is_phantom(self, files: Any) -> bool:
+        """ram:// takes the beginning of any name for a folder, whose entries are the rests of such names."""
+        if self.scheme != "ram" or not files.isdir(str(self)) or not files.listdir(str(self)):
+            return False
+        return not any(self.iterdir()) and self.name not in files.listdir(str(self.parent))
 
 
 class _RawFile(io.RawIOBase):

@@ -1,10 +1,10 @@
 """`pipestages export`: the unpipelined prediction graph with its weights, as a SavedModel."""
 
 import logging
-import shutil
-from pathlib import Path
 from typing import Any, Optional
 
+from pipestages.base.files import move_folder
+from pipestages.base.paths import AnyPath, remove_folder
 from pipestages.core.plain import call_stages
 from pipestages.errors import UserError
 from pipestages.run.job import Job
@@ -13,7 +13,7 @@ from pipestages.run.resume import checkpoint_to_use
 from pipestages.run.runner import fresh_graph, name_outputs
 from pipestages.run.storage import folder
 from pipestages.run.storage.checkpoints import Checkpoint
-from pipestages.run.storage.saving import write_saved_model
+from pipestages.run.storage.saving import SAVED_MODEL_FILE, write_saved_model
 from pipestages.run.weights import initialise, read_variables, variables_by_name
 from pipestages.tfcompat import nest, tf
 
@@ -27,21 +27,23 @@ def export(job: Job) -> None:
     checkpoint = checkpoint_to_use(job)
     target, scratch = job.output / SAVED_MODEL, job.output / f".{SAVED_MODEL}-partial"
     with folder.claimed(job.output, SAVED_MODEL):
-        shutil.rmtree(scratch, ignore_errors=True)
+        remove_folder(scratch)
         try:
             weights = _export_to(job.model, checkpoint, scratch / "new")
-            if target.exists():
-                target.rename(scratch / "old")
-            (scratch / "new").rename(target)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+        except BaseException:
+            remove_folder(scratch)
+            raise
+        if target.exists():
+            move_folder(target, scratch / "old")
+        move_folder(scratch / "new", target, last=SAVED_MODEL_FILE)
+        remove_folder(scratch)
         _logger.info("SavedModel: %s", target)
-        other = job.model.export_weights(weights, job.output)
+        other = folder.write_with(lambda local: job.model.export_weights(weights, local), job.output)
         if other is not None:
             _logger.info("Weights: %s", other)
 
 
-def _export_to(model: Model, checkpoint: Optional[Checkpoint], target: Path) -> Arrays:
+def _export_to(model: Model, checkpoint: Optional[Checkpoint], target: AnyPath) -> Arrays:
     example = _example_specs(model)
     with fresh_graph(model.config), tf.Session() as session:
         inputs = nest.map_structure(lambda spec: tf.placeholder(spec.dtype, [None, *spec.shape.as_list()]), example)

@@ -2,10 +2,10 @@
 
 import json
 import time
-from pathlib import Path
 from typing import Any, Dict, List, Sequence, Tuple
 
 from pipestages.base.files import atomic_write
+from pipestages.base.paths import AnyPath
 from pipestages.planner.costs.timeline import Span, Timeline
 from pipestages.planner.picture import Step
 from pipestages.run.model import Mode, Model
@@ -36,7 +36,7 @@ def measure_steps(model: Model, drawn: int) -> Tuple[List[float], Step]:
             return seconds, _traced(session, runner, drawn)
 
 
-def write_trace(path: Path, step: Step, devices: Sequence[int]) -> None:
+def write_trace(path: AnyPath, step: Step, devices: Sequence[int]) -> None:
     """Writes Chrome's trace format, which Perfetto opens. Each device is a thread, and so a row."""
 
     def event(name: str, device: int, span: Span, **details: Any) -> Dict[str, Any]:

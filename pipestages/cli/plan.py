@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import logging
 import statistics
-from pathlib import Path
 from typing import Any, Dict, List, Mapping, Optional, Sequence
 
 import yaml
 
+from pipestages.base.paths import AnyPath
 from pipestages.cli.measured_steps import measure_steps, write_trace
 from pipestages.config.keys import is_auto, left_to_planner
 from pipestages.errors import UserError
@@ -39,7 +39,7 @@ class Costing:
     content: Mapping[str, Any]
 
 
-def plan(model: Model, output: Optional[Path] = None, costing: Optional[Costing] = None) -> None:
+def plan(model: Model, output: Optional[AnyPath] = None, costing: Optional[Costing] = None) -> None:
     """Shows the resolved config and the stages, and with an `output` folder writes them to plan.json."""
     with fresh_graph(model.config):
         runner = Runner(model, Mode.TRAIN)
@@ -89,7 +89,7 @@ def _profile(job: Job, save: bool, measure: bool) -> Optional[Profile]:
         return None
 
 
-def _costing(job: Job, profile: Profile, output: Optional[Path], measure: bool) -> Costing:
+def _costing(job: Job, profile: Profile, output: Optional[AnyPath], measure: bool) -> Costing:
     with fresh_graph(job.model.config):
         runner = Runner(job.model, Mode.TRAIN)
     chosen, count = job.model.plan or _as_configured(runner, profile), simulated_count(runner)

@@ -7,13 +7,13 @@ measured against the variable's update, not its value: a small learning rate the
 import functools
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Callable, Dict, Iterator, List, Mapping, Optional, Sequence
 
 import numpy as np
 
 from pipestages import tfcompat
 from pipestages.base.failures import RunFailed
+from pipestages.base.paths import AnyPath
 from pipestages.base.text import shorten, table
 from pipestages.cli.plain_loop import PlainLoop
 from pipestages.errors import UserError
@@ -54,7 +54,7 @@ class Comparison:
         return self.difference / self.allowed if self.allowed else float("inf") if self.difference else 0.0
 
 
-def verify(model: Model, steps: int, tolerance: float, output: Optional[Path] = None) -> None:
+def verify(model: Model, steps: int, tolerance: float, output: Optional[AnyPath] = None) -> None:
     """Raises RunFailed if any variable differs. With an `output` folder, also writes verify.json."""
     model = _without_randomness(model)
     ensure_plan(model, output)

@@ -1,11 +1,11 @@
 """A step as a picture with one row for each device: in text, and as a PNG file."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Dict, List, Mapping, NamedTuple, Sequence
 
 from pipestages.base.files import atomic_write
 from pipestages.base.optional import new_figure, require
+from pipestages.base.paths import AnyPath
 from pipestages.planner.costs.timeline import Span
 from pipestages.schedule import Action, Kind
 
@@ -55,7 +55,7 @@ def as_text(step: Step, devices: Sequence[int]) -> str:
     return "\n".join(f"device {device:<2} {''.join(row)}" for device, row in rows.items())
 
 
-def draw(path: Path, steps: Mapping[str, Step], devices: Sequence[int]) -> bool:
+def draw(path: AnyPath, steps: Mapping[str, Step], devices: Sequence[int]) -> bool:
     """Draws each step under its title, on one time axis. Returns whether it could: that needs matplotlib."""
     rows, end = sorted(set(devices)), 1e3 * max(step.end for step in steps.values()) or 1
     size = (11, 0.5 + len(steps) * (0.55 + 0.36 * len(rows)))

@@ -8,6 +8,7 @@ from typing import Dict, List, Mapping, Optional
 
 import numpy as np
 
+from pipestages.base.files import written_locally
 from pipestages.core.backends import ENGINE, choose_backend
 from pipestages.errors import UserError
 from pipestages.run.data import padded_micro_batches
@@ -57,7 +58,7 @@ def predict(job: Job) -> None:
     load_plan(job.model, job.output)
     with folder.claimed(job.output, folder.RESULTS, _PREDICTIONS):
         inference = infer(job.model, Mode.PREDICT, checkpoint)
-        target = job.model.write_predictions(inference.outputs, job.output)
+        target = folder.write_with(lambda local: job.model.write_predictions(inference.outputs, local), job.output)
         # Prediction has no metrics of its own, and must not cost the user those of the same weights.
         kept = earlier_report(job, checkpoint)
         details = {"metrics": kept.get("metrics", {}), "evaluated": kept.get("evaluated", False)}
@@ -67,7 +68,8 @@ def predict(job: Job) -> None:
 
 def score(job: Job, inference: Inference) -> Dict[str, float]:
     """The model's metrics over all the examples."""
-    metrics = {name: float(value) for name, value in job.model.metrics(inference.outputs, job.output).items()}
+    with written_locally(job.output) as local:
+        metrics = {name: float(value) for name, value in job.model.metrics(inference.outputs, local).items()}
     _logger.info("Evaluation: %s", format_metrics(metrics))
     return metrics
 

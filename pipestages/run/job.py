@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, Dict, Mapping, Optional, Sequence, Type
 
 from pipestages.base.documents import normal_spelling
+from pipestages.base.paths import AnyPath, as_path
 from pipestages.config.checked import Config
 from pipestages.config.reader import find_config, read_settings
 from pipestages.errors import UserError, suggest
@@ -33,11 +34,15 @@ class Job:
 
     Args:
         model: the model, with its config.
-        output: the folder for checkpoints, history and results. It is made if it does not exist.
+        output: the folder for checkpoints, history and results. It is made if it does not exist. An address such as
+            `gs://bucket/run` is given as text.
     """
 
     model: Model
-    output: Path
+    output: AnyPath
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "output", as_path(self.output))
 
 
 def load_job(
@@ -55,7 +60,7 @@ def load_job(
         raise UserError(f"{source}{', entry ' + entry if entry else ''}: {error}") from None
     # An entry's name is the file's text, and must not lead out of runs/.
     default = Path("runs", re.sub(r"^\.|[^\w.-]", "_", entry or path.stem))
-    return Job(model, Path(output or model.config["save_path"] or default).expanduser())
+    return Job(model, as_path(os.path.expanduser(output or model.config["save_path"] or default)))
 
 
 def load_model(*layers: Mapping[str, Any]) -> Model:

@@ -107,6 +107,7 @@ class TrainingLoop:
                     scalars.add(self._step, self._metrics)
                 if self._is_due(per_checkpoint):
                     with self._stopwatch.paused():
+                        history.flush()
                         self._save(session)
 
     def _advance(self, session: tf.Session) -> None:

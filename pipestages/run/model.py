@@ -194,7 +194,7 @@ class Model(abc.ABC):
 
         Args:
             outputs: arrays by name, with one row per example, in order.
-            folder: the run's folder, in which it may write files.
+            folder: a local folder in which it may write files. It is the run's, or is copied to the run's in a store.
         """
         return {name: float(np.mean(rows, dtype=np.float64)) for name, rows in outputs.items()}
 
@@ -203,7 +203,7 @@ class Model(abc.ABC):
 
         Args:
             outputs: arrays by name, with one row per example, in order.
-            folder: where to write.
+            folder: where to write, as for `metrics`.
         """
         target = folder / "predictions.npz"
         with atomic_write(target, "wb") as file:

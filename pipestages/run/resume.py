@@ -2,13 +2,13 @@
 
 import json
 import logging
-import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Dict, Optional
 
+from pipestages.base.paths import as_path
 from pipestages.config.checked import Config
 from pipestages.config.keys import Role
+from pipestages.core.backends import ENGINE, choose_backend
 from pipestages.core.kernels import Kernels
 from pipestages.engine import this_machine
 from pipestages.errors import UserError
@@ -64,13 +64,13 @@ def _find(job: Job) -> Optional[Checkpoint]:
         return checkpoint
     if checkpoint:
         origins = (job.output, checkpoint.folder, checkpoint.config.get("restore_dir"))
-        if os.path.realpath(restore_dir) not in [os.path.realpath(origin) for origin in origins if origin]:
+        if as_path(restore_dir).resolve() not in [as_path(origin).resolve() for origin in origins if origin]:
             raise UserError(
                 f"There are two sets of weights: restore_dir, which is {restore_dir}, and {checkpoint.folder}, which "
                 "was not restored from it. Unset restore_dir, or choose another --output."
             )
         return checkpoint
-    checkpoint = checkpoint_in(Path(restore_dir))
+    checkpoint = checkpoint_in(as_path(restore_dir))
     if checkpoint is None:
         raise UserError(
             f"restore_dir is {restore_dir}, which holds no good pipestages checkpoint. "
@@ -107,7 +107,7 @@ def kernel_record(runner: Runner) -> Dict[str, Any]:
 
 def keep_kernels(runner: Runner, resumed: Optional[Checkpoint]) -> None:
     """Before `runner` is built, give it the kernels that `resumed` began with, unless the config names others."""
-    if resumed is None or runner.config["kernels"] is not None or "expected_steps" not in runner.options:
+    if resumed is None or runner.config["kernels"] is not None or choose_backend() != ENGINE:
         return
     if resumed.training.get("machine", this_machine()) != this_machine():
         return _logger.info("The run began on another kind of machine, so its kernels are chosen anew.")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from dataclasses import replace
 from typing import Any, Dict, Iterator, Mapping, Optional
 
 import numpy as np
@@ -17,6 +18,7 @@ from pipestages.errors import UserError
 from pipestages.run.model import Mode, Model, Program
 from pipestages.run.storage.checkpoints import Checkpoint
 from pipestages.run.weights import initialise
+from pipestages.session import failed_stage
 from pipestages.tfcompat import nest, tf
 
 # How a fault in the user's data is worded, once TensorFlow has wrapped it on its way out of the input pipeline.
@@ -38,9 +40,9 @@ def fresh_graph(config: Config) -> Iterator[None]:
             request = re.search(r"(OOM when allocating|Unable to allocate|Out of memory while) .*", str(error))
             if request is None:
                 raise
-            stage = re.search(r"Out of memory( in stage \d+)", str(error))
+            stage = failed_stage(error) if isinstance(error, tf.errors.OpError) else None
             raise RunFailed(
-                f"Out of memory{stage.group(1) if stage else ''} ({request.group(0)}). "
+                f"Out of memory{'' if stage is None else f' in stage {stage}'} ({request.group(0)}). "
                 "Lower micro_batch_size, or set enable_recomputation."
             ) from None
 
@@ -74,6 +76,18 @@ def name_outputs(program: Program, outputs: Any) -> Dict[str, Any]:
     return dict(zip(program.outputs, flat))
 
 
+def _planned_options(model: Model, mode: Mode, kernels: Any) -> Dict[str, Any]:
+    """The keywords of `pipeline()` that the model's plan sets. `kernels` is the choice so far."""
+    if model.plan is None:
+        return {}
+    options = dict(model.plan.options) if mode is Mode.TRAIN else {}
+    if model.config["device_memory"] is not None and choose_backend() == ENGINE:
+        # The plan has no room for further micro-batches in flight, unless the user says so.
+        given = ps.Kernels.parse(kernels or {})
+        options["kernels"] = replace(given, in_flight=given.in_flight or 1)
+    return options
+
+
 class Runner:
     """One mode of a model. Making it traces nothing; `build` does.
 
@@ -96,11 +110,8 @@ class Runner:
             **pipeline_keywords(self.config, mode is Mode.TRAIN),
             **({"expected_steps": expected_steps} if choose_backend() == ENGINE else {}),
             **self.program.options,
-            **(model.plan.options if model.plan and mode is Mode.TRAIN else {}),
         }
-        if model.plan and self.config["device_memory"] is not None and choose_backend() == ENGINE:
-            # The plan has no room for further micro-batches in flight.
-            self.options["kernels"] = self.options["kernels"] or "in_flight=1"
+        self.options.update(_planned_options(model, mode, self.options["kernels"]))
         self.kernels: Optional[ps.Kernels] = None
         prepare_backend(self.config)
 

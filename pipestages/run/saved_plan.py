@@ -3,13 +3,13 @@
 import dataclasses
 import json
 import logging
-from pathlib import Path
 from typing import Any, Dict, List, Mapping, Optional
 
 from pipestages import cluster
 from pipestages.base import values
 from pipestages.base.documents import read_mapping
 from pipestages.base.notices import report_once
+from pipestages.base.paths import AnyPath, as_path
 from pipestages.config.keys import Role, is_auto, left_to_planner
 from pipestages.core.backends import ENGINE, choose_backend
 from pipestages.errors import UserError
@@ -31,7 +31,9 @@ _LIMITS = ("shards", "device_memory", "pipeline_schedule", "enable_recomputation
 _logger = logging.getLogger(__name__)
 
 
-def ensure_plan(model: Model, run: Optional[Path] = None, save: bool = False, quick: bool = False) -> Optional[Profile]:
+def ensure_plan(
+    model: Model, run: Optional[AnyPath] = None, save: bool = False, quick: bool = False
+) -> Optional[Profile]:
     """Gives an `auto` model its plan, the one saved in `run` or else a new one, and returns the profile behind it."""
     config = model.config
     if not is_auto(config):
@@ -58,9 +60,9 @@ def ensure_plan(model: Model, run: Optional[Path] = None, save: bool = False, qu
     return profile
 
 
-def load_plan(model: Model, run: Optional[Path]) -> Optional[Profile]:
+def load_plan(model: Model, run: Optional[AnyPath]) -> Optional[Profile]:
     """Gives an `auto` model the plan that was saved for its settings, if there is one."""
-    places = [Path(place, SAVED_PLAN) for place in (run, model.config["restore_dir"]) if place]
+    places = [as_path(place) / SAVED_PLAN for place in (run, model.config["restore_dir"]) if place]
     path = next((path for path in places if path.is_file()), None)
     if path is None or not is_auto(model.config):
         return None

@@ -10,7 +10,7 @@ from pipestages.base.text import shorten
 from pipestages.errors import UserError
 from pipestages.run.model import Arrays, Mode, Model
 from pipestages.run.storage.checkpoints import Checkpoint
-from pipestages.run.storage.reading import read_weights
+from pipestages.run.storage.reading import literal_prefix, read_weights
 from pipestages.run.storage.saving import batches, non_finite
 from pipestages.tfcompat import tf
 
@@ -54,13 +54,14 @@ class Assigner:
 
 def _restore(session: tf.Session, checkpoint: Checkpoint, variables: Dict[str, tf.Variable]) -> None:
     assigner = Assigner(variables)
-    for batch in batches(variables):
-        values = read_weights(checkpoint.prefix, batch)
-        missing = [name for name in batch if name not in values]
-        if missing:
-            raise UserError(f"{checkpoint.folder} is of another model: it lacks {shorten(missing)}.")
-        _check_shapes(values, variables, str(checkpoint.folder))
-        assigner.assign(session, values)
+    with literal_prefix(checkpoint.prefix) as prefix:
+        for batch in batches(variables):
+            values = read_weights(prefix, batch)
+            missing = [name for name in batch if name not in values]
+            if missing:
+                raise UserError(f"{checkpoint.folder} is of another model: it lacks {shorten(missing)}.")
+            _check_shapes(values, variables, str(checkpoint.folder))
+            assigner.assign(session, values)
 
 
 def _imported_weights(model: Model, mode: Mode, variables: Dict[str, tf.Variable]) -> Arrays:

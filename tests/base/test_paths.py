@@ -9,7 +9,7 @@ import pytest
 
 from pipestages.base import values
 from pipestages.base.files import atomic_write, move_folder, open_bytes, read_text, written_locally
-from pipestages.base.paths import as_path, files_under, local_copy, matching
+from pipestages.base.paths import as_path, files_under, local_copy, matching, remove_folder
 from pipestages.errors import UserError
 from tests.places import address, needs_ram
 
@@ -39,6 +39,19 @@ def folder(request, tmp_path):
 )
 def test_only_what_names_nothing_is_a_pattern(folder, pattern, names):
     assert matching(f"{folder}/{pattern}") == [folder / name for name in names]
+
+
+def test_the_beginning_of_a_name_is_no_path(folder):
+    for name in ("sub.old", "sub2", "su"):
+        (folder / name).mkdir()
+        (folder / name / "kept").write_bytes(b"")
+    (folder / "a").mkdir()
+    assert (folder / "a").is_dir() and not list((folder / "a").iterdir())
+    assert files_under(folder / "sub") == ["c.txt", "deep/d.bin"]
+    for name in ("a", "sub", "s"):
+        remove_folder(folder / name)
+        assert not (folder / name).exists() and not (folder / name).is_dir()
+    assert files_under(folder) == ["a.txt", "b[1].txt", "su/kept", "sub.old/kept", "sub2/kept"]
 
 
 def test_files_are_ordinary_streams(folder):

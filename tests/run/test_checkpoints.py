@@ -24,7 +24,8 @@ for moment in range(100):
     if os.fork() == 0:
         calls = iter(range(moment))
         def watch(frame, event, function):
-            if event == "c_call" and function.__name__ in ("mkdir", "fsync", "rename", "replace", "unlink", "rmdir"):
+            changes = ("open", "mkdir", "fsync", "rename", "replace", "unlink", "rmdir")
+            if event == "c_call" and function.__name__ in changes:
                 if next(calls, None) is None:
                     os.kill(os.getpid(), 9)
         sys.setprofile(watch)
@@ -77,9 +78,11 @@ def test_a_kill_at_any_moment_of_a_save_leaves_only_whole_checkpoints(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, str(tmp_path)], check=True)
     survivors = []
     for folder in tmp_path.iterdir():
-        steps = [read_checkpoint(path).step for path in folder.glob("ckpt-*")]
+        steps = [read_checkpoint(path.parent).step for path in folder.glob("ckpt-*/record.json")]
+        assert Checkpoints(folder).newest().step == max(steps)
         assert (folder / (folder / "checkpoint").read_text().split('"')[1]).parent.is_dir()
         survivors.append(max(steps))
         Checkpoints(folder).go_back_to(max(steps))
+        assert sorted(path.name for path in folder.glob("ckpt-*")) == [f"ckpt-{step}" for step in sorted(steps)]
         assert save(folder, 3).step == 3
     assert survivors.count(1) >= 4 and survivors.count(2) >= 4

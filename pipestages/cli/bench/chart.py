@@ -2,11 +2,11 @@
 
 import textwrap
 import warnings
-from pathlib import Path
 from typing import Any, Sequence
 
 from pipestages.base.files import atomic_write
 from pipestages.base.optional import new_figure
+from pipestages.base.paths import AnyPath
 from pipestages.cli.bench.runs import Status
 from pipestages.cli.bench.summary import Record, measured
 from pipestages.cli.bench.tables import figure
@@ -15,7 +15,7 @@ _MOST_BARS = 100
 _BAR, _INK, _FAILURE = "#7fa8d1", "#222222", "#b3261e"
 
 
-def draw_chart(path: Path, title: str, records: Sequence[Record]) -> None:
+def draw_chart(path: AnyPath, title: str, records: Sequence[Record]) -> None:
     """Draws a bar for each run, with its spread and the earlier result, if matplotlib is installed."""
     records = [record for record in records if record["status"] != Status.SKIPPED.value]
     if len(records) > _MOST_BARS:

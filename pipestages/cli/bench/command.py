@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
 from pipestages.base.failures import RunFailed, Stopped
+from pipestages.base.paths import AnyPath
 from pipestages.base.signals import deferred_signals
 from pipestages.cli import console
 from pipestages.cli.bench import checks, output, processes, tables
@@ -52,7 +53,7 @@ def bench(arguments: argparse.Namespace) -> None:
 class _Benchmark:
     """The runs and their measurements so far. The files are rewritten after each, so an interruption loses little."""
 
-    def __init__(self, file: Path, runs: Sequence[Run], target: Path, earlier: Optional[Dict[str, Record]]) -> None:
+    def __init__(self, file: Path, runs: Sequence[Run], target: AnyPath, earlier: Optional[Dict[str, Record]]) -> None:
         self._file, self._runs, self._target, self._earlier = file, list(runs), target, earlier
         self._measurements: List[List[Dict[str, Any]]] = [[] for _ in runs]
 

@@ -2,11 +2,10 @@
 
 import json
 import math
-import os
-from pathlib import Path
 from typing import Any, Dict, Mapping, Optional
 
 from pipestages.base.files import read_text
+from pipestages.base.paths import as_path
 from pipestages.cli.bench.summary import Record, measured
 from pipestages.errors import UserError
 from pipestages.run.storage import folder
@@ -16,7 +15,8 @@ COMMAND = "bench"
 
 def read_earlier(source: str) -> Dict[str, Record]:
     """The measured runs in an output folder or a results file, by name."""
-    path = Path(source, folder.RESULTS) if os.path.isdir(source) else Path(source)
+    path = as_path(source)
+    path = path / folder.RESULTS if path.is_dir() else path
     text = read_text(path)
     try:
         results = json.loads(text)

@@ -11,6 +11,7 @@ from typing import Any, Dict, Optional, Sequence
 
 import pipestages
 from pipestages.base.files import atomic_write
+from pipestages.base.paths import AnyPath, as_path
 from pipestages.cli.bench.comparison import COMMAND
 from pipestages.cli.bench.summary import Record
 from pipestages.errors import UserError
@@ -24,17 +25,19 @@ _FIRST_COLUMNS = ("name", "status", "mode", "samples_per_second", "spread.min", 
 _NOT_IN_CSV = ("config", "repeats")
 
 
-def choose_folder(requested: Optional[str], file: Path) -> Path:
+def choose_folder(requested: Optional[str], file: Path) -> AnyPath:
     """The folder asked for, or else one that does not exist yet."""
     if requested:
-        return Path(requested).expanduser()
+        return as_path(os.path.expanduser(requested))
     endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     return next(path for path in (Path("runs", f"bench-{file.stem}{end}") for end in endings) if not path.exists())
 
 
-def claim(output: Path, overwrite: bool) -> None:
+def claim(output: AnyPath, overwrite: bool) -> None:
     """Readies the locked folder. Of what it holds, only an earlier benchmark is removed, and only if `overwrite`."""
-    taken = [name for name in (folder.RESULTS, CSV, CHART, LOGS) if os.path.lexists(output / name)]
+    taken = [
+        name for name in (folder.RESULTS, CSV, CHART, LOGS) if (output / name).exists() or (output / name).is_symlink()
+    ]
     if taken and folder.read_results(output).get("command") != COMMAND:
         raise UserError(f"{output / taken[0]} exists, and is not from a benchmark. Choose another --output.")
     if taken and not overwrite:
@@ -43,13 +46,13 @@ def claim(output: Path, overwrite: bool) -> None:
         path.unlink()
 
 
-def log_file(output: Path, number: int, name: str) -> Path:
+def log_file(output: AnyPath, number: int, name: str) -> AnyPath:
     """The path of a run's log. Its name comes from the benchmark file, and must not lead out of the folder."""
     (output / LOGS).mkdir(exist_ok=True)
     return output / LOGS / f"{number}-{re.sub(r'[^A-Za-z0-9_=-]+', '_', name)[:100]}.log"
 
 
-def write_results(output: Path, records: Sequence[Record], **details: Any) -> None:
+def write_results(output: AnyPath, records: Sequence[Record], **details: Any) -> None:
     machine = {"system": platform.platform(), "cores": os.cpu_count(), "python": platform.python_version()}
     written = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
     about = {"command": COMMAND, **details, "written": written, "pipestages": pipestages.__version__}

@@ -4,13 +4,15 @@ import contextlib
 import fcntl
 import json
 import math
-import os
 import re
 from pathlib import Path
-from typing import Any, ContextManager, Dict, Iterator, Mapping
+from typing import Any, Callable, ContextManager, Dict, Iterator, Mapping, Optional
 
-from pipestages.base.files import atomic_write
+from pipestages.base.files import atomic_write, written_locally
+from pipestages.base.paths import AnyPath
+from pipestages.base.remote import RemotePath
 from pipestages.errors import UserError
+from pipestages.run.storage.lease import leased
 
 RESULTS = "results.json"
 FORMAT_VERSION = 1
@@ -19,26 +21,36 @@ _RUN_COMMANDS = ("train", "eval", "predict")
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Makes `folder` and keeps other runs out of it. The system drops the lock however the process ends."""
+def locked(folder: AnyPath, setting: str = "--output") -> Iterator[None]:
+    """Makes `folder` and keeps other runs out of it, until the block or the process ends. `setting` named it."""
     unset = re.search(r"\$\{?([A-Za-z_]\w*)", str(folder))
-    if unset and not os.path.isdir(folder):
-        raise UserError(f"The output folder is {folder}, but ${unset.group(1)} is not set. Set it, or give --output.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / _LOCK).open("a")
-    except OSError as error:
-        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise UserError(f"Cannot write to the folder {folder}: {reason}. Choose another --output.") from None
-    with lock:
+    if unset and not folder.is_dir():
+        raise UserError(f"The output folder is {folder}, but ${unset.group(1)} is not set. Set it, or give {setting}.")
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_lock(folder))
         except BlockingIOError:
-            raise UserError(f"Another run is writing to {folder}. Wait for it, or choose another --output.") from None
+            raise UserError(f"Another run is writing to {folder}. Wait for it, or choose another {setting}.") from None
+        except OSError as error:
+            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise UserError(f"Cannot write to the folder {folder}: {reason}. Choose another {setting}.") from None
         yield
 
 
-def claimed(folder: Path, *patterns: str) -> ContextManager[None]:
+@contextlib.contextmanager
+def _lock(folder: AnyPath) -> Iterator[None]:
+    if isinstance(folder, RemotePath):
+        with leased(folder):
+            (folder / _LOCK).write_bytes(b"")
+            yield
+    else:
+        with (folder / _LOCK).open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
+
+
+def claimed(folder: AnyPath, *patterns: str) -> ContextManager[None]:
     """Locks `folder` for a command that will replace the files matching `patterns`. Refuses if they are not a run's."""
     command = read_results(folder).get("command")
     is_a_run = command in _RUN_COMMANDS or (command is None and any(folder.glob("ckpt-*/record.json")))
@@ -50,14 +62,21 @@ def claimed(folder: Path, *patterns: str) -> ContextManager[None]:
     return locked(folder)
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_json(path: AnyPath, content: Mapping[str, Any]) -> None:
     """Writes a versioned file, in which a number that is not finite becomes null."""
     with atomic_write(path) as file:
         json.dump({"format_version": FORMAT_VERSION, **strict_json(content)}, file, indent=2)
         file.write("\n")
 
 
-def read_results(folder: Path) -> Dict[str, Any]:
+def write_with(write: Callable[[Path], Optional[Path]], folder: AnyPath) -> Optional[str]:
+    """Lets a model, which knows only local folders, write to `folder`. Returns where the file that it names now is."""
+    with written_locally(folder) as local:
+        written = write(local)
+    return None if written is None else str(written).replace(str(local), str(folder), 1)
+
+
+def read_results(folder: AnyPath) -> Dict[str, Any]:
     """What an earlier command reported in `folder`; empty if there is nothing readable."""
     try:
         results = json.loads((folder / RESULTS).read_text(encoding="utf-8"))

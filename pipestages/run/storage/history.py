@@ -4,22 +4,24 @@ import json
 import logging
 import os
 import time
-from pathlib import Path
 from typing import Any, Dict, List, Mapping
 
 from pipestages.base.files import atomic_write
 from pipestages.base.optional import new_figure
+from pipestages.base.paths import AnyPath
+from pipestages.base.remote import RemotePath
 from pipestages.run.storage.folder import strict_json
 from pipestages.run.storage.saving import writing
 from pipestages.tfcompat import tf
 
 HISTORY = "history.jsonl"
 LOSS_CURVE = "loss.png"
+_UPLOAD_SECONDS = 30  # a store takes the whole file again at each flush
 
 _logger = logging.getLogger(__name__)
 
 
-def read_history(folder: Path) -> List[Dict[str, Any]]:
+def read_history(folder: AnyPath) -> List[Dict[str, Any]]:
     """The logged steps, without a line that a kill or a full disk has cut short."""
     try:
         lines = (folder / HISTORY).read_bytes().splitlines()
@@ -42,30 +44,52 @@ def steps_per_scalars(config: Mapping[str, Any]) -> int:
     return config["steps_per_logs"] if wanted is None else max(wanted, 0)
 
 
+class _Pace:
+    """When to flush a growing file. Locally at once, so that after a kill it tells how many steps were lost."""
+
+    def __init__(self, folder: AnyPath) -> None:
+        self._seconds = _UPLOAD_SECONDS if isinstance(folder, RemotePath) else 0
+        self._next = time.monotonic()
+
+    def is_due(self) -> bool:
+        due = time.monotonic() >= self._next
+        if due:
+            self._next = time.monotonic() + self._seconds
+        return due
+
+
 class History:
     """Appends to history.jsonl from step `start` on. What an earlier run logged beyond that step is dropped."""
 
-    def __init__(self, folder: Path, start: int) -> None:
+    def __init__(self, folder: AnyPath, start: int) -> None:
         rows = read_history(folder)
         if rows and rows[-1]["step"] > start:
             lost = "The last run reached step %d, but nothing after step %d was kept. Those steps are done again."
             _logger.warning(lost, rows[-1]["step"], start)
         with atomic_write(folder / HISTORY) as file:
             file.writelines(json.dumps(row) + "\n" for row in rows if row["step"] <= start)
-        # Unbuffered, so that after a kill it still tells how many steps were lost.
-        self._file = (folder / HISTORY).open("ab", buffering=0)
+        self._path, self._pace = folder / HISTORY, _Pace(folder)
+        self._lines: List[bytes] = []
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._file.write(json.dumps({"step": step, **strict_json(metrics)}).encode() + b"\n")
+        self._lines.append(json.dumps({"step": step, **strict_json(metrics)}).encode() + b"\n")
+        if self._pace.is_due():
+            self.flush()
 
-    def close(self) -> None:
-        self._file.close()
+    def flush(self) -> None:
+        lines, self._lines = self._lines, []
+        if lines:
+            with self._path.open("ab") as file:
+                file.writelines(lines)
+
+    close = flush
 
 
 class Scalars:
     """A TensorBoard event file. TensorFlow's own writer would add a thread, which hides a full disk."""
 
-    def __init__(self, folder: Path, start: int) -> None:
+    def __init__(self, folder: AnyPath, start: int) -> None:
+        self._pace = _Pace(folder)
         with writing():
             self._writer = tf.io.TFRecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"))
         self._write(file_version="brain.Event:2")
@@ -83,10 +107,11 @@ class Scalars:
     def _write(self, **fields: Any) -> None:
         with writing():
             self._writer.write(tf.Event(wall_time=time.time(), **fields).SerializeToString())
-            self._writer.flush()
+            if self._pace.is_due():
+                self._writer.flush()
 
 
-def draw_loss_curve(folder: Path) -> None:
+def draw_loss_curve(folder: AnyPath) -> None:
     """Draws the training loss of the whole run, if matplotlib is installed."""
     points = [(row["step"], row["loss"]) for row in read_history(folder) if row.get("loss") is not None]
     figure = new_figure(LOSS_CURVE, figsize=(7, 4), dpi=120)

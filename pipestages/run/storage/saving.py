@@ -9,9 +9,11 @@ from typing import Any, Dict, Iterator, List, Mapping, Optional
 
 import numpy as np
 
+from pipestages.base.failures import RunFailed
 from pipestages.cluster import host_device
 from pipestages.tfcompat import nest, tf
 
+SAVED_MODEL_FILE = "saved_model.pb"  # by which loaders tell that a folder is a SavedModel; as text, with "txt" added
 _BATCH_BYTES = 256 << 20  # also well below the 2 GB that a message between workers may hold
 
 
@@ -81,18 +83,21 @@ class CheckpointWriter:
 def write_saved_model(session: tf.Session, folder: str, inputs: Any, outputs: Any, as_text: bool = False) -> None:
     """Saves the default graph and the session's variables in a new `folder`, to serve `outputs` from `inputs`."""
     signature = tf.saved_model.predict_signature_def(_named(inputs, "input"), _named(outputs, "output"))
-    with writing():
-        builder = tf.saved_model.Builder(folder)
-        builder.add_meta_graph_and_variables(
-            session,
-            [tf.saved_model.SERVING],
-            {tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY: signature},
-            assets_collection=tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS),
-            main_op=tf.group(tf.local_variables_initializer(), tf.tables_initializer()),
-            clear_devices=True,
-            strip_default_attrs=True,
-        )
-        builder.save(as_text)
+    try:
+        with writing():
+            builder = tf.saved_model.Builder(folder)
+            builder.add_meta_graph_and_variables(
+                session,
+                [tf.saved_model.SERVING],
+                {tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY: signature},
+                assets_collection=tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS),
+                main_op=tf.group(tf.local_variables_initializer(), tf.tables_initializer()),
+                clear_devices=True,
+                strip_default_attrs=True,
+            )
+            builder.save(as_text)
+    except OSError as error:
+        raise RunFailed(f"Cannot write to {folder}: {error.strerror or error}. Earlier exports are kept.") from None
 
 
 def _named(tensors: Any, name: str) -> Dict[str, tf.Tensor]:
