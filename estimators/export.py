@@ -2,17 +2,17 @@
 
 import inspect
 import os
-import shutil
-import tempfile
 import time
-from typing import Any, Dict, Mapping, Optional
+import uuid
+from typing import Any, Dict, Mapping
 
-from estimators.loop import checkpoint_keys
 from estimators.modes import predictions
 from estimators.spec import IPUPipelineEstimatorSpec
+from pipestages.base.files import move_folder
+from pipestages.base.paths import AnyPath, PathLike, as_path, copy_file, remove_folder
 from pipestages.core.plain import as_list, call_stages
 from pipestages.errors import UserError
-from pipestages.run.storage.saving import write_saved_model
+from pipestages.run.storage.saving import SAVED_MODEL_FILE, write_saved_model
 from pipestages.tfcompat import nest, tf
 
 
@@ -34,21 +34,19 @@ def plain_predictions(spec: IPUPipelineEstimatorSpec, features: Any) -> Any:
 
 
 def write_version(
-    base: str, checkpoint: str, inputs: Any, outputs: Any, assets_extra: Optional[Mapping[str, str]], as_text: bool
+    session: tf.Session, base: AnyPath, inputs: Any, outputs: Any, assets: Mapping[str, PathLike], as_text: bool
 ) -> bytes:
-    """Save the default graph in a new folder of `base`, named by the time. The folder appears whole or not at all."""
-    os.makedirs(base, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="temp-", dir=base) as scratch, tf.Session() as session:
-        folder = os.path.join(scratch, "model")
-        tf.train.Saver(checkpoint_keys()).restore(session, checkpoint)
-        write_saved_model(session, folder, inputs, outputs, as_text)
-        for name, source in (assets_extra or {}).items():
-            target = os.path.join(folder, "assets.extra", name)
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            shutil.copyfile(source, target)
-        version = max([int(time.time())] + [int(name) + 1 for name in os.listdir(base) if name.isdigit()])
-        os.rename(folder, os.path.join(base, str(version)))
-    return os.fsencode(os.path.join(base, str(version)))
+    """Save the default graph in a new folder of `base`, named by the time. It is a SavedModel only once it is whole."""
+    scratch = base / f"temp-{uuid.uuid4().hex}"
+    try:
+        write_saved_model(session, str(scratch), inputs, outputs, as_text)
+        for name, source in assets.items():
+            copy_file(as_path(source), scratch / "assets.extra" / name)
+        version = max([int(time.time())] + [int(path.name) + 1 for path in base.iterdir() if path.name.isdigit()])
+        move_folder(scratch, base / str(version), last=SAVED_MODEL_FILE)
+    finally:
+        remove_folder(scratch)
+    return os.fsencode(str(base / str(version)))
 
 
 def _element(signature: inspect.Signature, inputs: Any, features: Any) -> Any:

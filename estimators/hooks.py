@@ -4,7 +4,9 @@ import math
 import time
 from typing import Mapping, Optional, Sequence
 
-from estimators.loop import log
+from estimators.loop import Loop
+from estimators.model_dir import ModelDir, log
+from estimators.position import Bookmark, Position
 from estimators.run_config import RunConfig
 from pipestages.optim import NON_FINITE, loss_scale_state
 from pipestages.run.storage.saving import non_finite_variables
@@ -15,10 +17,14 @@ class StepCounter(tf.train.SessionRunHook):
     """Moves the global step after each run, and stops at the last. It goes first, so other hooks see the new step."""
 
     def __init__(self, steps_per_run: int, steps: Optional[int] = None, max_steps: Optional[int] = None) -> None:
-        self._steps_per_run, self._steps, self._last = steps_per_run, steps, max_steps or 0
+        self._steps_per_run, self._steps, self._last = steps_per_run, steps, max_steps
         self._amount = tf.placeholder(tf.int64, [])
         self._advanced = tf.assign_add(tf.train.get_global_step(), self._amount)
         self.first = self.step = 0
+
+    @property
+    def is_done(self) -> bool:
+        return self._last is not None and self.step >= self._last
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         self.first = self.step = int(session.run(self._advanced, {self._amount: 0}))
@@ -27,7 +33,7 @@ class StepCounter(tf.train.SessionRunHook):
 
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
         self.advance(run_context.session, self._steps_per_run)
-        if self.step >= self._last:
+        if self.is_done:
             run_context.request_stop()
 
     def advance(self, session: tf.Session, steps: int) -> None:
@@ -42,9 +48,11 @@ class StepCounter(tf.train.SessionRunHook):
 class Reporter(tf.train.SessionRunHook):
     """Watches the training loss, and writes it, the speed and the graph's summaries to the log and to TensorBoard."""
 
-    def __init__(self, loss: tf.Tensor, counter: StepCounter, config: RunConfig) -> None:
+    def __init__(
+        self, loss: tf.Tensor, counter: StepCounter, config: RunConfig, summary_op: Optional[tf.Tensor]
+    ) -> None:
         self._counter, self._config = counter, config
-        summaries = tf.summary.merge_all()
+        summaries = tf.summary.merge_all() if summary_op is None else summary_op
         self._fetches = {"loss": loss, **({} if summaries is None else {"summaries": summaries})}
         self._skips_bad_steps = "skipped_steps" in loss_scale_state()
 
@@ -82,9 +90,15 @@ class Checkpointer(tf.train.SessionRunHook):
     """Saves at the start, as often as the config asks, and at the end; never a weight that is not finite."""
 
     def __init__(
-        self, counter: StepCounter, config: RunConfig, listeners: Sequence[tf.train.CheckpointSaverListener]
+        self,
+        loop: Loop,
+        counter: StepCounter,
+        bookmark: Bookmark,
+        config: RunConfig,
+        listeners: Sequence[tf.train.CheckpointSaverListener],
     ) -> None:
-        self._counter, self._config, self._listeners = counter, config, listeners
+        self._loop, self._counter, self._bookmark, self._listeners = loop, counter, bookmark, listeners
+        self._model_dir = ModelDir(config.model_dir)
         self._timer = tf.train.SecondOrStepTimer(
             config.save_checkpoints_secs or None, config.save_checkpoints_steps or None
         )
@@ -96,10 +110,7 @@ class Checkpointer(tf.train.SessionRunHook):
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         self._saver = tf.get_collection(tf.GraphKeys.SAVERS)[0]
-        state = tf.train.get_checkpoint_state(self._config.model_dir)
-        if state is not None:  # so that keep_checkpoint_max also counts those of earlier calls
-            self._saver.recover_last_checkpoints(state.all_model_checkpoint_paths)
-        self._save(session, write=state is None)
+        self._save(session, write=self._model_dir.newest() is None)
 
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
         if self._timer.should_trigger_for_step(self._counter.step) and self._save(run_context.session):
@@ -108,6 +119,8 @@ class Checkpointer(tf.train.SessionRunHook):
     def end(self, session: tf.Session) -> None:
         if self._counter.step != self._timer.last_triggered_step():
             self._save(session)
+        elif self._bookmark.data_ended:
+            self._model_dir.save_position(self._counter.step, self._position(session))
         for listener in self._listeners:
             listener.end(session, self._counter.step)
 
@@ -121,10 +134,14 @@ class Checkpointer(tf.train.SessionRunHook):
         for listener in self._listeners:
             listener.before_save(session, step)
         if write:
-            path = self._saver.save(session, f"{self._config.model_dir}/model.ckpt", step, write_meta_graph=False)
+            path = self._model_dir.save(session, self._saver, step, self._position(session))
             log.info("Saved %s", path)
         stops = [listener.after_save(session, step) for listener in self._listeners]
         return any(stops)
+
+    def _position(self, session: tf.Session) -> Position:
+        trained = self._loop.micro_batches(self._counter.step - self._counter.first)
+        return self._bookmark.position(session, trained, self._counter.is_done)
 
 
 def scalars(values: Mapping[str, float]) -> tf.Summary:

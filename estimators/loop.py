@@ -1,42 +1,48 @@
 """A spec and a dataset as one pipeline in the default graph, and the session that runs it."""
 
 import functools
-import logging
-import os
-from typing import Any, Callable, Dict, Mapping, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Optional, Sequence
 
 import pipestages as ps
+from estimators.padding import Padding
 from estimators.run_config import IPURunConfig, RunConfig
 from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.stock import ModeKeys
+from estimators.variables import require_saved, set_variables, with_saver
 from pipestages import graphcore
+from pipestages.base.paths import AnyPath
 from pipestages.core.backends import GRAPHCORE, choose_backend
 from pipestages.core.spec import checked_stages
 from pipestages.driver import Driver
 from pipestages.graphcore.config import summarise
-from pipestages.run.storage.saving import host_saver
 from pipestages.tfcompat import nest, tf
-
-log = logging.getLogger("pipestages.estimators")
 
 
 class Loop:
     """An estimator's pipeline and its session. One call, or run, does `steps` of the estimator's steps.
 
+    Args:
+        limit: the steps to evaluate. None is all the data.
+
     Attributes:
         steps_per_update: how many of the estimator's steps one weight update is.
         micro_batches_per_update: for each replica.
         outputs: what the run outfed. Fetching them runs the pipeline.
-        elements_read: in prediction, a variable that tells real outputs from padding; see `_padded`.
+        content: the `RunContent` of the run, if the data is read to its end; None if every run is whole.
         session: after `open`, the session without hooks.
         monitored: after `open`, the same with them.
     """
 
     def __init__(
-        self, spec: IPUPipelineEstimatorSpec, dataset: tf.data.Dataset, config: RunConfig, backend: Optional[str]
+        self,
+        spec: IPUPipelineEstimatorSpec,
+        dataset: tf.data.Dataset,
+        config: RunConfig,
+        backend: Optional[str],
+        limit: Optional[int] = None,
     ) -> None:
         settings = config.ipu_run_config
-        self._config = config
+        self._config, self._is_training = config, spec.mode == ModeKeys.TRAIN
         self.steps = settings.iterations_per_loop
         self.steps_per_update = (
             spec.gradient_accumulation_count if spec.count_gradient_accumulation_as_iterations else 1
@@ -45,18 +51,30 @@ class Loop:
         self._check(spec, settings)
         _configure(settings.ipu_options, backend)
         updates, self.replicas = self.steps // self.steps_per_update, settings.num_replicas
-        if spec.mode == ModeKeys.PREDICT:
-            dataset, self.elements_read = _padded(dataset, updates * self.micro_batches_per_update * self.replicas)
+        padding = None if self._is_training else self._padding(dataset, limit, backend)
+        dataset = padding.dataset if padding else dataset
         infeed = ps.InfeedQueue(
             dataset, device_ordinal=settings.ordinal, prefetch_depth=settings.prefetch_depth, backend=backend
         )
         keywords = dict(_keywords(spec, settings), repeat_count=updates, backend=backend)
         self._driver = Driver(functools.partial(self._pipeline, spec, **keywords), infeed, settings.ordinal)
         self.outputs = self._driver.outputs
+        self.content = padding.content(self.outputs) if padding else None
 
-    def open(self, checkpoint: Optional[str], warm_start: Any, hooks: Sequence[tf.train.SessionRunHook]) -> None:
-        """Opens the session, with the variables set as `_variable_setter` says, and the dataset at its start."""
-        self.monitored = tf.train.MonitoredSession(_Creator(lambda: self._new_session(checkpoint, warm_start)), hooks)
+    def open(
+        self,
+        scaffold: tf.train.Scaffold,
+        checkpoint: Optional[AnyPath],
+        warm_start: Any,
+        hooks: Sequence[tf.train.SessionRunHook],
+    ) -> None:
+        """Opens the session, with the variables set as `set_variables` says, and the dataset at its start."""
+        create = functools.partial(self._new_session, scaffold, checkpoint, warm_start)
+        self.monitored = tf.train.MonitoredSession(_Creator(create), hooks)
+
+    def micro_batches(self, steps: int) -> int:
+        """How many elements of the dataset so many steps take."""
+        return steps // self.steps_per_update * self.micro_batches_per_update * self.replicas
 
     def call(self, fetches: Any) -> Any:
         """One run with its hooks, for `fetches`, which are computed from `outputs`."""
@@ -71,16 +89,30 @@ class Loop:
         _check_devices(spec, settings)
         _check_length(self.steps, self.steps_per_update)
 
+    def _padding(self, dataset: tf.data.Dataset, limit: Optional[int], backend: Optional[str]) -> Optional[Padding]:
+        """None where every run is known to be whole, so that the metrics get static shapes."""
+        varying = [spec.shape for spec in nest.flatten(dataset.element_spec) if not spec.shape.is_fully_defined()]
+        if varying and choose_backend(backend) == GRAPHCORE:
+            raise ValueError(
+                f"Output shape {varying[0]} of `input_fn` is not fully defined, which an IPU needs. Batch with "
+                "drop_remainder=True, and a size that divides the number of examples."
+            )
+        if limit is not None and not varying:
+            return None
+        limited = dataset if limit is None else dataset.take(self.micro_batches(limit))
+        return Padding(limited, self.micro_batches(self.steps))
+
     def _pipeline(self, spec: IPUPipelineEstimatorSpec, **keywords: Any) -> tf.Operation:
         stages, count = spec.computational_stages, spec.gradient_accumulation_count
         return ps.pipeline(stages, count, device_mapping=spec.device_mapping, **keywords)
 
-    def _new_session(self, checkpoint: Optional[str], warm_start: Any) -> ps.Session:
-        set_variables = _variable_setter(self._config, checkpoint, warm_start)
+    def _new_session(self, scaffold: tf.train.Scaffold, checkpoint: Optional[AnyPath], warm_start: Any) -> ps.Session:
+        scaffold = with_saver(scaffold, self._config)  # only now, since hooks may have added variables
+        if self._is_training:
+            require_saved(scaffold.saver, tf.global_variables())
 
         def restore(session: tf.Session) -> int:
-            set_variables(session)
-            session.run([tf.local_variables_initializer(), tf.tables_initializer()])
+            set_variables(session, scaffold, checkpoint, warm_start)
             return int(session.run(tf.train.get_global_step())) // self.steps_per_update
 
         self.session = self._driver.open(restore, self._config.master, self._config.session_config)
@@ -98,40 +130,6 @@ class _Creator(tf.train.SessionCreator):
         return self._create()
 
 
-def checkpoint_keys() -> Optional[Dict[str, tf.Variable]]:
-    """The default graph's variables by their keys in a checkpoint, or None if each key is the variable's name.
-
-    Keras 3 numbers its random state through the whole process, so each new graph has new names for it.
-    """
-    variables = tf.global_variables()
-    seeds = [variable for variable in variables if variable.op.name.endswith("seed_generator_state")]
-    if not seeds:
-        return None
-    keys = {variable.op.name: f"seed_generator_state/{index}" for index, variable in enumerate(seeds)}
-    return {keys.get(variable.op.name, variable.op.name): variable for variable in variables}
-
-
-def _variable_setter(config: RunConfig, checkpoint: Optional[str], warm_start: Any) -> Callable[[tf.Session], Any]:
-    """A function that restores `checkpoint`, or without one runs the initializers, after a warm start if there is one.
-
-    Build it once the hooks have added their variables. The saver is left where hooks look for it.
-    """
-    savers = tf.get_collection_ref(tf.GraphKeys.SAVERS)
-    if not savers:
-        kept, hours = config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours
-        savers.append(host_saver(checkpoint_keys(), max_to_keep=kept, keep_checkpoint_every_n_hours=hours))
-    if checkpoint:
-        return lambda session: savers[0].restore(session, checkpoint)
-    if isinstance(warm_start, Mapping):
-        tf.train.warm_start(**warm_start)
-    elif isinstance(warm_start, tuple):
-        tf.train.warm_start(*warm_start)
-    elif warm_start is not None:
-        tf.train.warm_start(os.fsdecode(warm_start))
-    initializer = tf.global_variables_initializer()
-    return lambda session: session.run(initializer)
-
-
 def _configure(ipu_options: Any, backend: Optional[str]) -> None:
     """Before the pipeline, which would otherwise configure the IPUs itself. Old SDKs allow that only once."""
     if ipu_options is None:
@@ -140,28 +138,6 @@ def _configure(ipu_options: Any, backend: Optional[str]) -> None:
         graphcore.configure(ipu_options)
     elif hasattr(ipu_options, "configure_ipu_system"):
         ipu_options.configure_ipu_system()
-
-
-def _padded(dataset: tf.data.Dataset, run_length: int) -> Tuple[tf.data.Dataset, tf.Variable]:
-    """`dataset` with its last run filled up by copies, and the number of its own elements that have been read.
-
-    A run's elements, and the one after them, are counted before any is fed. So an output is real exactly when its
-    position is below the count, and no run need find out that the data has ended, which on an IPU aborts the process.
-    Only the first run starts unseen: for an empty dataset, it gets the zeros that follow the data.
-    """
-    with tf.device("/device:CPU:0"):
-        count = tf.Variable(0, dtype=tf.int64, name="elements_read", collections=[tf.GraphKeys.LOCAL_VARIABLES])
-
-    def counted(position: tf.Tensor, element: Any) -> Any:
-        return count.assign(position + 1), element
-
-    def filled(*window: Any) -> Any:
-        run = tf.data.Dataset.zip(window).map(lambda _, element: element)
-        return run.concatenate(run.take(1).repeat()).take(run_length)
-
-    runs = dataset.enumerate().map(counted).window(run_length + 1, shift=run_length).flat_map(filled)
-    zeros = nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), runs.element_spec)
-    return runs.concatenate(tf.data.Dataset.from_tensors(zeros).repeat()), count
 
 
 def _keywords(spec: IPUPipelineEstimatorSpec, settings: IPURunConfig) -> Dict[str, Any]:

@@ -6,7 +6,10 @@ from typing import Any, Callable, Dict, Iterator, Mapping, Optional, Sequence, T
 import numpy as np
 
 from estimators.hooks import StepCounter
-from estimators.loop import Loop, log
+from estimators.loop import Loop
+from estimators.model_dir import log
+from estimators.padding import RunContent, without_padding
+from estimators.position import Bookmark
 from pipestages.driver import EndOfData
 from pipestages.errors import UserError
 from pipestages.tfcompat import nest, tf
@@ -17,17 +20,22 @@ def mean_loss(loop: Loop) -> tf.Tensor:
     return tf.reduce_mean(tf.cast(loop.outputs, tf.float32)) / loop.micro_batches_per_update
 
 
-def train(loop: Loop, loss: tf.Tensor, counter: StepCounter) -> None:
+def train(loop: Loop, loss: tf.Tensor, counter: StepCounter, bookmark: Bookmark) -> None:
     with loop.monitored:
         try:
             loop.run(loss)
         except EndOfData as end:
+            bookmark.data_ended = True
             counter.advance(loop.session, len(nest.flatten(end.outputs)[0]) * loop.steps_per_update)
             log.warning("The data ended, so training stopped early, at step %d. Use dataset.repeat().", counter.step)
 
 
-def metric_ops(eval_metrics_fn: Callable[..., Any], outputs: Any) -> Tuple[Dict[str, tf.Tensor], tf.Operation]:
+def metric_ops(eval_metrics_fn: Callable[..., Any], loop: Loop) -> Tuple[Dict[str, tf.Tensor], tf.Operation]:
     """Each metric's value, and the op that adds one run to them all."""
+    outputs, examples = loop.outputs, 1
+    if loop.content:
+        outputs = without_padding(outputs, loop.content, loop.replicas)
+        examples = loop.content.micro_batches * loop.content.batch_size
     metrics = eval_metrics_fn(**outputs) if isinstance(outputs, Mapping) else eval_metrics_fn(*outputs)
     if not isinstance(metrics, Mapping):
         raise TypeError(f"The `eval_metrics_fn` must return a dict, not {type(metrics).__name__}.")
@@ -35,7 +43,7 @@ def metric_ops(eval_metrics_fn: Callable[..., Any], outputs: Any) -> Tuple[Dict[
         raise KeyError(f"The dict that `eval_metrics_fn` returns must contain 'loss', but has only {sorted(metrics)}.")
     if isinstance(metrics["loss"], tuple):
         raise TypeError("The 'loss' of `eval_metrics_fn` must be a plain tensor, which the estimator averages.")
-    pairs = dict(metrics, loss=tf.metrics.mean(tf.cast(metrics["loss"], tf.float32)))
+    pairs = dict(metrics, loss=tf.metrics.mean(tf.reduce_mean(tf.cast(metrics["loss"], tf.float32)), examples))
     for name, pair in pairs.items():
         if not (isinstance(pair, tuple) and len(pair) == 2):
             raise TypeError(f"The metric {name!r} must be a (value, update) pair, such as tf.metrics.mean returns.")
@@ -44,15 +52,27 @@ def metric_ops(eval_metrics_fn: Callable[..., Any], outputs: Any) -> Tuple[Dict[
     return {name: value for name, (value, _) in pairs.items()}, update
 
 
-def evaluate(loop: Loop, update: tf.Operation, counter: StepCounter, steps: int) -> None:
+def evaluate(loop: Loop, update: tf.Operation, counter: StepCounter, steps: Optional[int]) -> None:
     with loop.monitored:
+        if loop.content:
+            if not sum(content.micro_batches for _, content in _runs_to_the_end(loop, update)):
+                raise UserError("There is nothing to evaluate: the dataset of `input_fn` is empty.")
+            return
         try:
             loop.run(update)
         except EndOfData:
             raise UserError(
                 f"The data ended within the run after step {counter.step - counter.first}, of the {steps} to evaluate. "
-                "Ask for fewer steps, with an iterations_per_loop that divides them."
+                "To evaluate all of it, give steps=None."
             ) from None
+
+
+def _runs_to_the_end(loop: Loop, fetches: Any) -> Iterator[Tuple[Any, RunContent]]:
+    has_next = True
+    while has_next and not loop.monitored.should_stop():
+        fetched, content = loop.call((fetches, loop.content))
+        has_next = content.has_next
+        yield fetched, content
 
 
 def predictions(outputs: Any, keys: Optional[Sequence[str]]) -> Any:
@@ -79,15 +99,9 @@ def predict(loop: Loop, outputs: Any, single: bool, limit: Optional[int]) -> Ite
 
 def _real_entries(loop: Loop, outputs: Any) -> Iterator[Any]:
     """One micro-batch's outputs at a time or, with replicas, one for each of them that had real data."""
-    position, real = 0, 1
-    while position < real and not loop.monitored.should_stop():
-        run = loop.call(outputs)
-        real = loop.session.run(loop.elements_read)
-        for entry in _rows(run):
-            if position >= real:
-                return
-            yield entry if loop.replicas == 1 else _sliced(entry, slice(real - position))
-            position += loop.replicas
+    for run, content in _runs_to_the_end(loop, outputs):
+        for left, entry in zip(range(content.micro_batches, 0, -loop.replicas), _rows(run)):
+            yield entry if loop.replicas == 1 else _sliced(entry, slice(left))
 
 
 def _rows(arrays: Any) -> Iterator[Any]:

@@ -4,6 +4,7 @@ import os
 from typing import Any, NamedTuple, Optional
 
 from estimators.stock import BaseRunConfig
+from pipestages.base.paths import as_path
 from pipestages.base.values import whole_number
 from pipestages.cluster import join_cluster
 from pipestages.graphcore.config import summarise
@@ -67,7 +68,7 @@ class RunConfig(BaseRunConfig):
             if kwargs.pop(name, None) is not None:
                 raise NotImplementedError(f"A pipeline places and replicates itself: use num_replicas, not {name}.")
         if kwargs.get("model_dir") is not None:
-            kwargs["model_dir"] = os.fspath(kwargs["model_dir"])
+            kwargs["model_dir"] = checked_folder(kwargs["model_dir"])
         if not master:
             join_cluster()  # first, or the stock class would read TF_CONFIG as a model for each worker
         super().__init__(**kwargs)
@@ -87,6 +88,12 @@ class RunConfig(BaseRunConfig):
     def master(self) -> str:
         """The session's target, or an empty string."""
         return self._target
+
+
+def checked_folder(folder: Any) -> str:
+    """A folder's name as text, as it was given. Refuses an unknown scheme."""
+    as_path(folder)
+    return os.fsdecode(folder)
 
 
 def _check_selection(options: Any, replicas: int, shards: int, ordinal: int) -> None:

@@ -33,6 +33,7 @@ class _Fields(NamedTuple):
     reduction_method: Any
     count_gradient_accumulation_as_iterations: bool
     pipeline_op_kwargs: Dict[str, Any]
+    scaffold: Any
 
 
 class IPUPipelineEstimatorSpec(_Fields):
@@ -54,6 +55,8 @@ class IPUPipelineEstimatorSpec(_Fields):
         reduction_method: how the micro-batches' gradients are combined, as for `pipeline()`.
         count_gradient_accumulation_as_iterations: whether the estimator's steps are micro-batches, as from SDK 2.1,
             or weight updates, as before it.
+        scaffold: a `tf.train.Scaffold`, or a function that returns one and is called once the stages have made their
+            variables. None initialises and saves all variables as usual.
         **pipeline_op_kwargs: further keywords of `pipeline()`. The queues, the outfeed's settings, `repeat_count` and
             `backend` are the estimator's, and are refused.
     """
@@ -74,6 +77,7 @@ class IPUPipelineEstimatorSpec(_Fields):
         prediction_hooks: Optional[Iterable[tf.train.SessionRunHook]] = None,
         reduction_method: Any = ReductionMethod.SUM,
         count_gradient_accumulation_as_iterations: bool = True,
+        scaffold: Any = None,
         **pipeline_op_kwargs: Any,
     ) -> "IPUPipelineEstimatorSpec":
         if mode not in (ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT):
@@ -94,7 +98,7 @@ class IPUPipelineEstimatorSpec(_Fields):
         hooks = (checked_hooks(training_hooks), checked_hooks(evaluation_hooks), checked_hooks(prediction_hooks))
         model = (mode, computational_stages, count, eval_metrics_fn, optimizer_function, device_mapping)
         counting = (reduction_method, count_gradient_accumulation_as_iterations)
-        return super().__new__(cls, *model, loss_accumulator_dtype, *hooks, *counting, pipeline_op_kwargs)
+        return super().__new__(cls, *model, loss_accumulator_dtype, *hooks, *counting, pipeline_op_kwargs, scaffold)
 
 
 def checked_hooks(hooks: Optional[Iterable[tf.train.SessionRunHook]]) -> Tuple[tf.train.SessionRunHook, ...]:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import tempfile
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, Optional
 
 from pipestages.tfcompat import tf
 
@@ -70,10 +70,6 @@ class _Estimator:
         self.model_fn = model_fn
         self.params = dict(params or {})
 
-    def latest_checkpoint(self) -> Optional[str]:
-        """The prefix of the newest checkpoint in `model_dir`, or None."""
-        return tf.train.latest_checkpoint(self.model_dir)
-
     def eval_dir(self, name: Optional[str] = None) -> str:
         """The folder of an evaluation's summaries.
 
@@ -81,18 +77,6 @@ class _Estimator:
             name: the name that `evaluate` was given, if any.
         """
         return os.path.join(self.model_dir, f"eval_{name}" if name else "eval")
-
-    def get_variable_names(self) -> List[str]:
-        """The names of the variables in the newest checkpoint."""
-        return [name for name, _ in tf.train.list_variables(self.model_dir)]
-
-    def get_variable_value(self, name: str) -> Any:
-        """A variable's value in the newest checkpoint.
-
-        Args:
-            name: one of `get_variable_names()`.
-        """
-        return tf.train.load_variable(self.model_dir, name)
 
 
 def _stock(name: str, fallback: type) -> Any:

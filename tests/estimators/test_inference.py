@@ -29,6 +29,44 @@ def test_evaluation_that_runs_out_of_data_says_so(trained):
         make(trained[0]).evaluate(data(6), steps=8)
 
 
+def batches(examples, size):
+    return lambda: tf.data.Dataset.from_tensor_slices((X.ravel()[:examples], Y.ravel()[:examples])).batch(size)
+
+
+@pytest.mark.parametrize(
+    "examples, replicas, steps",
+    [
+        (17, 1, None),
+        (23, 2, None),
+        *[
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in [(1, 1, None), (12, 1, None), (13, 1, 8), (32, 1, 4)]
+        ],
+    ],
+)
+def test_evaluation_counts_each_example_once_to_the_end_of_the_data(trained, examples, replicas, steps):
+    folder, slope = trained
+    x = X.ravel()[: min(examples, 3 * (steps or examples))]
+    metrics = make(folder, replicas=replicas).evaluate(batches(examples, 3), steps, name="end")
+    expected = {"loss": np.mean((slope * x - 3 * x) ** 2), "y": 3 * x.mean(), "global_step": 4}
+    assert metrics == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_empty_dataset_has_no_score(trained):
+    with pytest.raises(UserError, match="nothing to evaluate"):
+        make(trained[0]).evaluate(data(0))
+
+
+def test_micro_batches_of_any_sizes_are_predicted_as_they_are(trained):
+    def input_fn():
+        return tf.data.Dataset.from_generator(lambda: zip(parts, parts), ("float32",) * 2, ([None], [None]))
+
+    (folder, slope), parts = trained, np.split(X.ravel()[:19], [2, 4, 6, 8, 10, 11, 14, 17])
+    rows = [row["p"] for row in make(folder).predict(input_fn, yield_single_examples=False)]
+    assert list(map(len, rows)) == list(map(len, parts))
+    assert_allclose(np.concatenate(rows), slope * X.ravel()[:19], rtol=1e-6)
+
+
 def test_every_example_is_predicted_once_even_from_data_that_can_be_read_only_once(trained):
     folder, slope = trained
     once = iter(zip(X[:7], Y[:7]))

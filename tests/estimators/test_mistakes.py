@@ -53,7 +53,12 @@ def evaluate(folder, metrics):
     "call, error, message",
     [
         (lambda d: make(d).train(data()), ValueError, "`steps` or `max_steps`"),
-        (lambda d: make(d).evaluate(data()), ValueError, "needs `steps`"),
+        (lambda d: make(d).evaluate(data()), ValueError, "There is no checkpoint in .* Train first"),
+        (lambda d: next(make(d).predict(data())), ValueError, "There is no checkpoint in .* Train first"),
+        (lambda d: make("nosuch://run"), ValueError, "no file system for nosuch://"),
+        (lambda d: RunConfig(model_dir="nosuch://run"), ValueError, "no file system for nosuch://"),
+        (lambda d: make(d).export_saved_model("nosuch://out", list), ValueError, "no file system for nosuch://"),
+        (lambda d: make(d, scaffold=1).train(data(), steps=4), TypeError, "must be a tf.train.Scaffold"),
         (lambda d: make(d).train(data(), steps=6), ValueError, "must be a multiple of iterations_per_loop"),
         (lambda d: make(d).train(lambda: X, steps=4), ValueError, "must return Dataset"),
         (lambda d: make(d).train(lambda: tf.data.Dataset.from_tensors((1, 2, 3)), steps=4), ValueError, "not 3 long"),
@@ -69,7 +74,6 @@ def evaluate(folder, metrics):
         (lambda d: evaluate(d, lambda loss: loss), TypeError, "must return a dict"),
         (lambda d: evaluate(d, lambda loss: {}), KeyError, "must contain 'loss'"),
         (lambda d: evaluate(d, lambda loss: {"loss": loss, "m": loss}), TypeError, "'m' must be a .* pair"),
-        (lambda d: next(make(d).predict(lambda: data()().batch(3))), ValueError, "is not fully defined"),
         (lambda d: next(make(d).predict(data(), num_predictions=-1)), ValueError, "num_predictions must be"),
         (lambda d: next(make(d).predict(data(), ["q"])), ValueError, "predict_keys"),
         (
@@ -99,5 +103,5 @@ def test_a_replaced_config_keeps_the_rest():
 def test_the_ipu_config_is_applied(tmp_path):
     applied = []
     options = ipu_config(auto_select_ipus=2, configure_ipu_system=lambda: applied.append(True))
-    IPUPipelineEstimator(model_fn, tmp_path, RunConfig(IPURunConfig(2, options, num_shards=2))).evaluate(data(), 2)
+    IPUPipelineEstimator(model_fn, tmp_path, RunConfig(IPURunConfig(2, options, num_shards=2))).train(data(), steps=2)
     assert applied == [True]

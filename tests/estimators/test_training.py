@@ -19,7 +19,7 @@ def test_training_equals_a_plain_loop_and_resumes(tmp_path):
     assert summaries(tmp_path, "loss") == approx({4: np.mean(losses[:2]), 8: np.mean(losses[2:])}, rel=1e-5)
 
     estimator.train(data(), max_steps=9).train(data(), max_steps=12)  # the first overshoots; the second is reached
-    assert weights(estimator) == approx(plain_training(2, expected)[0])
+    assert weights(estimator) == approx(plain_training(6)[0])
     assert sorted(estimator.get_variable_names()) == ["a", "b", "global_step"]
     assert sorted(path.stem for path in tmp_path.glob("*.index")) == ["model.ckpt-12", "model.ckpt-8"]
 
