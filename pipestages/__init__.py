@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from pipestages.core.pipeline import pipeline
     from pipestages.core.queues import InfeedQueue, OutfeedQueue
+    from pipestages.eager.step import PipelinedStep
     from pipestages.portability import check_portable
     from pipestages.precision import PrecisionPolicy
     from pipestages.schedule import PipelineSchedule
@@ -41,6 +42,7 @@ __all__ = export_lazily(
         ),
         "pipestages.core.pipeline": "pipeline",
         "pipestages.core.queues": "InfeedQueue OutfeedQueue",
+        "pipestages.eager.step": "PipelinedStep",
         "pipestages.portability": "check_portable",
         "pipestages.precision": "PrecisionPolicy",
         "pipestages.schedule": "PipelineSchedule",

@@ -141,17 +141,21 @@ class _CallTracker:
 
     def _why_missed(self, point: SplitPoint, instead: Optional[SplitPoint] = None) -> str:
         name = path_name(point.path)
-        if point in self._enclosed:
-            return f"{name!r} is called inside a conditional, a loop or a tf.function, where no stage can start."
-        if instead is not None:
-            return (
-                f"The model calls {instead.name!r} without having called {name!r}. "
-                "Set the start points in the order of the call, on layers that it uses."
-            )
+        if instead is None or point in self._enclosed:
+            return why_never_called(name, point in self._enclosed)
         return (
-            f"The model never called {name!r}, so no stage can start there. It may be unused in this mode, or be "
-            "reached under another path, through one of its methods, or in a tf.function that was traced before."
+            f"The model calls {instead.name!r} without having called {name!r}. "
+            "Set the start points in the order of the call, on layers that it uses."
         )
+
+
+def why_never_called(name: str, is_enclosed: bool) -> str:
+    if is_enclosed:
+        return f"{name!r} is called inside a conditional, a loop or a tf.function, where no stage can start."
+    return (
+        f"The model never called {name!r}, so no stage can start there. It may be unused in this mode, or be "
+        "reached under another path, through one of its methods, or in a tf.function that was traced before."
+    )
 
 
 class _Watched(wrapt.ObjectProxy):

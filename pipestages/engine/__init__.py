@@ -16,6 +16,7 @@ from pipestages.engine.trace.marks import (
     cross_replica_sum,
     current_trace,
     is_cross_replica,
+    position_in_step,
     recomputation_checkpoint,
     replica_index,
     skip_step_if,
@@ -34,7 +35,7 @@ __all__ = [
     "Infeed", "Outfeed", "apply_across_replicas", "build_pipeline", "cross_replica_mean", "cross_replica_sum",
     "recomputation_checkpoint", "replica_index", "skip_step_if",
     # a pipeline that is being traced
-    "TraceContext", "current_trace", "tracing",
+    "TraceContext", "current_trace", "position_in_step", "tracing",
     # one that has been built
     "BuiltPipeline", "Dataflow", "Enqueue", "Phase", "Rate", "Trace", "built_pipelines", "configure_session",
     "find_built", "is_cross_replica", "this_machine",

@@ -20,6 +20,18 @@ def in_order(roots: Iterable[tf.Operation], needs: Callable[[tf.Operation], List
     return order
 
 
+def ancestors(
+    ops: Iterable[tf.Operation], includes: Callable[[tf.Operation], bool] = lambda op: True
+) -> List[tf.Operation]:
+    """`ops` and those whose outputs they need, in order. The walk stops short of an op that it does not include."""
+    return in_order(filter(includes, ops), lambda op: [tensor.op for tensor in op.inputs if includes(tensor.op)])
+
+
+def descendants(ops: Iterable[tf.Operation]) -> Set[tf.Operation]:
+    """`ops` and all that need their outputs."""
+    return set(in_order(ops, lambda op: [user for tensor in op.outputs for user in tensor.consumers()]))
+
+
 def sources(op: tf.Operation) -> List[tf.Operation]:
     """The ops that `op` has data or control edges from."""
     return [tensor.op for tensor in op.inputs] + list(op.control_inputs)

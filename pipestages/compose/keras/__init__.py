@@ -1,7 +1,7 @@
-"""Pipelines for Keras models: `tf.keras` on TensorFlow 1.15, and `tf-keras` and Keras 3 on current TensorFlow.
+"""Pipelines for Keras models: Keras 3 and `tf-keras` on current TensorFlow, and `tf.keras` on TensorFlow 1.15.
 
-The model's own layers, loss, metrics and optimizer are run once and recorded (`recording`, `passes`). Each layer's
-share of the recording is a layer of a `compose.Network`, which plays it back on copies of the variables (`mirror`).
+Keras' own `fit`, `evaluate` and `predict` run, with a pipelined step in place of theirs (`driving`). That step is the
+model's own call, loss and metrics (`tasks`), on the eager door. Its ops go to stages by the layers that made them.
 """
 
 from pipestages.compose.keras.model import PipelinedModel

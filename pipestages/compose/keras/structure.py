@@ -1,103 +1,88 @@
-"""A Sequential or functional model as a list of layer calls."""
+"""A model's layers: the calls that Keras knows it to make, and the path to each layer at any depth."""
 
+import re
 from collections import Counter
-from typing import Any, Callable, ContextManager, Dict, List, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
 
 from pipestages.compose.keras.versions import Keras, Node
-from pipestages.errors import UserError
-from pipestages.tfcompat import nest, tf
+from pipestages.errors import UserError, suggest
+from pipestages.tfcompat import nest
+
+_LONGEST_PATH = 1000  # characters
 
 
 class Call(NamedTuple):
     """One use of a layer.
 
     Attributes:
-        name: the layer's, with "#1", "#2" and so on for the later uses of a shared layer.
-        sources: the names of the calls whose results it takes.
+        name: the layer's path, with "#1", "#2" and so on for the later uses of a shared layer.
+        sources: the names of the calls whose results it is known to take.
     """
 
     name: str
+    layer: Any
     use: int
-    node: Node
-    sources: Tuple[str, ...]
+    sources: Tuple[str, ...] = ()
+
+
+def call_name(path: str, use: int) -> str:
+    return path + (f"#{use}" if use else "")
 
 
 class Structure:
-    """The calls of a model, in Keras' own order. A nested model is one call."""
-
     def __init__(self, keras: Keras, model: Any) -> None:
         self.keras, self.model = keras, model
-        self._is_sequential = isinstance(model, keras.api.Sequential)
-        if self._is_sequential:
-            layers = self._chain()
+        if not isinstance(model, keras.api.Model):
+            raise UserError(f"{type(model).__name__} is a layer, not a model. Put it in a keras.Sequential.")
+        self.is_graph = isinstance(model, keras.api.Sequential) or keras.is_functional(model)
+
+    @property
+    def calls(self) -> List[Call]:
+        """In Keras' own order, with a nested model as one. Of a subclassed model, only its layers are known."""
+        if isinstance(self.model, self.keras.api.Sequential):
+            layers = self._children(self.model)
             links = [object() for _ in range(len(layers) + 1)]
-            nodes = [Node(layer, [links[index]], {}, links[index + 1]) for index, layer in enumerate(layers)]
-            self._inputs, self._outputs = links[0], links[-1]
-        elif isinstance(model, keras.api.Model) and keras.is_functional(model):
-            nodes, self._inputs, self._outputs = keras.nodes(model), keras.inputs(model), keras.outputs(model)
-        else:
-            raise UserError(
-                f"{type(model).__name__} is neither a Sequential nor a functional model, so Keras does not know how "
-                "its layers connect. Call them on a keras.Input, and make a keras.Model of the result."
-            )
-        if not nodes:
-            raise UserError(f"The model {model.name!r} has no layers.")
-        self.calls = _calls(nodes)
+            return _calls([Node(layer, [links[n]], {}, links[n + 1]) for n, layer in enumerate(layers)])
+        if self.is_graph:
+            return _calls(self.keras.nodes(self.model))
+        return [Call(layer.name, layer, 0) for layer in self._children(self.model)]
 
-    def build(self, x: Any) -> None:
-        """Make sure that the model has its weights, for inputs like `x`."""
-        if self._is_sequential:
-            if list(map(id, self._chain())) != [id(call.node.layer) for call in self.calls]:
-                raise UserError(f"The layers of {self.model.name!r} have changed. Make a new PipelinedModel of it.")
-            self.keras.build(self.model, nest.flatten(x)[0])
+    def paths(self) -> Dict[int, Tuple[str, Any]]:
+        """By its id, each layer's shortest path, and the layer."""
+        found: Dict[int, Tuple[str, Any]] = {}
+        level = [("", self.model)]
+        while level:
+            children = [(above + one.name, one) for above, layer in level for one in self._children(layer)]
+            level = [(path + "/", one) for path, one in children if found.setdefault(id(one), (path, one))[0] == path]
+        return found
 
-    def run(self, x: Any, training: bool, section: Callable[[str], ContextManager[None]]) -> Any:
-        """What the model returns for `x`. Each call runs inside `section(its name)`."""
-        values: Dict[int, Any] = {}
+    def find(self, text: str) -> Call:
+        """The call at a path, each of whose parts is a layer's name, an attribute, or an index or key in one."""
+        if not isinstance(text, str) or not 0 < len(text.strip()) <= _LONGEST_PATH:
+            raise UserError(f"A cut is the path of a layer, such as 'backbone/block_3', not {text!r:.60}.")
+        path, use = re.fullmatch(r"(.*?)(?:#([0-9]+))?", text.strip().strip("/"), re.DOTALL).groups()  # type: ignore
+        known = dict(self.paths().values())
+        found = known.get(path)
+        if found is None:
+            found = self.model
+            for part in path.split("/"):
+                found = self._part(found, part)
+        if not isinstance(found, self.keras.api.layers.Layer) or found is self.model:
+            endings = [one for one in known if one.endswith("/" + path.rpartition("/")[2])]
+            hint = f" Did you mean {endings[0]!r}?" if endings else suggest(path, known)
+            raise UserError(f"The model has no layer at {text!r}.{hint} Its own are: {', '.join(list(known)[:12])}.")
+        return Call(text, found, int(use or 0))
 
-        def fill(symbols: Any) -> Any:
-            if not any(id(leaf) in values for leaf in nest.flatten(symbols)):
-                return symbols
-            return nest.map_structure(lambda leaf: values.get(id(leaf), leaf), symbols)
+    def _part(self, holder: Any, part: str) -> Any:
+        if isinstance(holder, self.keras.api.layers.Layer):
+            named = [layer for layer in self._children(holder) if layer.name == part]
+            return named[0] if named else getattr(holder, part, None)
+        if isinstance(holder, Sequence):
+            return {str(index): item for index, item in enumerate(holder)}.get(part)
+        return holder.get(part) if hasattr(holder, "keys") else None
 
-        def run_calls() -> None:
-            for call in self.calls:
-                with section(call.name):
-                    values.update({} if values else self._bind(x))
-                    keywords = {key: fill(value) for key, value in call.node.keywords.items()}
-                    result = call.node.layer(*map(fill, call.node.arguments), **keywords)
-                results = [result] if self._is_sequential else nest.flatten(result)
-                values.update(zip(map(id, nest.flatten(call.node.outputs)), results))
-
-        self._bind(x)  # Only to check `x`: inside the call, Keras would bury the message in one of its own.
-        self.keras.call_as(self.model, training, run_calls)
-        return fill(self._outputs)
-
-    def _chain(self) -> List[Any]:
-        return [layer for layer in self.model.layers if not isinstance(layer, self.keras.api.layers.InputLayer)]
-
-    def _bind(self, x: Any) -> Dict[int, Any]:
-        symbols = getattr(self.model, "inputs", None)
-        if not symbols:
-            return {id(self._inputs): x}
-        names = [self.keras.input_name(symbol) for symbol in symbols]
-        if isinstance(self._inputs, Mapping):
-            names = sorted(self._inputs)
-        given = [x[name] for name in names if name in x] if isinstance(x, Mapping) else nest.flatten(x)
-        if len(given) != len(names):
-            found = ", ".join(map(str, x)) if isinstance(x, Mapping) else f"{len(given)} arrays"
-            raise UserError(f"The model's inputs are {', '.join(names)}, but the data has {found}.")
-        tensors = [_conformed(*match) for match in zip(names, symbols, given)]
-        return dict(zip(map(id, nest.flatten(self._inputs)), tensors))
-
-
-def _conformed(name: str, symbol: Any, tensor: tf.Tensor) -> tf.Tensor:
-    expected = tf.TensorShape(symbol.shape)[1:]
-    if tensor.shape.rank == expected.rank and expected.as_list()[-1] == 1:
-        tensor = tensor[..., None]
-    if not expected.is_compatible_with(tensor.shape[1:]):
-        raise UserError(f"The input {name!r} takes examples of shape {expected}, but the data has {tensor.shape[1:]}.")
-    return tf.cast(tensor, symbol.dtype)
+    def _children(self, layer: Any) -> List[Any]:
+        return [one for one in self.keras.children(layer) if not isinstance(one, self.keras.api.layers.InputLayer)]
 
 
 def _calls(nodes: Sequence[Node]) -> List[Call]:
@@ -109,6 +94,6 @@ def _calls(nodes: Sequence[Node]) -> List[Call]:
         uses[node.layer.name] += 1
         taken = nest.flatten([list(node.arguments), dict(node.keywords)])
         sources = tuple(makers[id(leaf)] for leaf in taken if id(leaf) in makers)
-        calls.append(Call(node.layer.name + (f"#{use}" if use else ""), use, node, sources))
+        calls.append(Call(call_name(node.layer.name, use), node.layer, use, sources))
         makers.update((id(output), calls[-1].name) for output in nest.flatten(node.outputs))
     return calls

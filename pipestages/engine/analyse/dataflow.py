@@ -131,7 +131,7 @@ class Dataflow:
 
     def _effects_behind(self, op: tf.Operation) -> List[tf.Operation]:
         if op not in self._guards:
-            if self._must_run(op):
+            if self._must_run(op) or (op in self.trace.origins and self.effects(op).varies):  # a lookup, for one
                 self._guards[op] = [op]
             elif op.type in ("NoOp", "Identity", "ReadVariableOp") and not tfcompat.in_v1_control_flow(op):
                 self._guards[op] = list(
@@ -200,7 +200,7 @@ class Dataflow:
         if self.is_update(op):
             return Rate.UPDATE
         has_state = any(handle in self.state for handle in self.variables(op))
-        if not effects.only_reads or has_state or marks.mark_of(op).meaning is marks.Meaning.REPLICA:
+        if not effects.only_reads or has_state or marks.mark_of(op).meaning in marks.NUMBERS:
             return Rate.MICRO_BATCH
         if rate >= Rate.STEP or effects.reads:
             return max(rate, Rate.STEP)

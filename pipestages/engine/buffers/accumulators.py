@@ -110,6 +110,28 @@ class Accumulator:
         return tf.raw_ops.ResourceScatterNdAdd(ref=total.handle, indices=tf.stack(columns, 1), updates=value)
 
 
+class RowAccumulator(Accumulator):
+    """Strings together the values or the rows of a sparse gradient, which an optimizer then gets without a sum.
+
+    It is for the reduction SUM, with replicas that share it.
+    """
+
+    def __init__(self, like: Shaped, field: str, stage: int, reduction: Reduction) -> None:
+        assert reduction.method is ReductionMethod.SUM and reduction.local_ranks == 1
+        super().__init__(like, stage, reduction)
+        self._field, self._shape = field, [0] + self._shape[1:]
+
+    def add(self, terms: Sequence[Term], at: MicroBatch, weight: Optional[tf.Tensor] = None) -> tf.Operation:
+        total, parts = self._sums[at.copy], [tf.cast(getattr(term, self._field), self._dtype) for term in terms]
+        return total.assign(tf.concat([total.read(), *parts], 0))
+
+    def total(self, copy: int, local_rank: Integer = 0) -> tf.Tensor:
+        """One copy's part of the mean of all replicas' results."""
+        with tf.device(self._sums[copy].device):
+            total = self._sums[copy].read()
+            return total if self._field == "rows" else _divided(total, self._reduction.placement.replicas)
+
+
 def _factor_dtype(dtype: tf.DType) -> tf.DType:
     return tf.float64 if dtype == tf.float64 else tf.float32
 

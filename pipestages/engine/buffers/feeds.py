@@ -175,7 +175,7 @@ class Outfeed:
     def enqueued(self) -> bool:
         return self._store() is not None
 
-    def enqueue(self, structure: Any, accumulate: bool = False) -> tf.Operation:
+    def enqueue(self, structure: Any, accumulate: bool = False, expects_padding: bool = False) -> tf.Operation:
         if self.enqueued:
             raise ValueError("An outfeed can only be enqueued once in a graph. Make another OutfeedQueue.")
         if any(value is None for value in nest.flatten(structure)):
@@ -185,7 +185,8 @@ class Outfeed:
             raise TypeError(f"accumulate_outfeed can only sum numbers. Cast or hide the others in {structure}.")
         if not tensors:
             raise ValueError("There is nothing to enqueue: the outfeed was given no tensors.")
-        if self.mode is OutfeedMode.ALL and any(t.shape.rank and not t.shape.is_fully_defined() for t in tensors):
+        is_padded = any(t.shape.rank and not t.shape.is_fully_defined() for t in tensors)
+        if self.mode is OutfeedMode.ALL and is_padded and not expects_padding:
             report_once("An outfeed tensor has no fixed shape. Entries that differ in size are padded with zeros.")
         context = marks.current_trace()
         if context is not None and tf.get_default_graph() is not context.graph:

@@ -21,7 +21,7 @@ class Compiler:
     """
 
     def __init__(self, flow: Dataflow, spec: PipelineSpec, kernels: Kernels) -> None:
-        self.kernels, self.spec, self._flow = kernels, spec, flow
+        self.kernels, self._flow = kernels, flow
         self._with_varying_shapes = bool(spec.jit) and not spec.dynamic_shapes
         self.compiled: Set[tf.Operation] = set()
         if kernels.xla != "none" and tfcompat.COMPILES_FUNCTIONS:

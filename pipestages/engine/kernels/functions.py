@@ -1,9 +1,9 @@
 """Writes ops of a graph as a function that XLA must compile, and calls it."""
 
-from typing import Dict, List, Mapping, Sequence
+from typing import List, Mapping, Sequence
 
 from pipestages import tfcompat
-from pipestages.base import machine
+from pipestages.graph.functions import add_by_content, always_run, define
 from pipestages.tfcompat import FunctionDef, tf
 
 _MUST_COMPILE = {"_XlaMustCompile": tf.AttrValue(b=True)}
@@ -16,14 +16,11 @@ def compiled_call(
     waits: Sequence[tf.Operation],
 ) -> tf.Operation:
     """A call that runs `ops` and returns `results`. `arguments` maps each tensor that they take to its value."""
-    graph = tf.get_default_graph()
-    definition = _definition(ops, list(arguments), results)
-    if tfcompat.function_definition(graph, definition.signature.name) is None:
-        tfcompat.add_function(graph, definition)
+    name = add_by_content(_definition(ops, list(arguments), results), "compiled")
     attributes = {
         "Tin": _types(list(arguments)),
         "Tout": _types(results),
-        "f": tf.AttrValue(func=tf.NameAttrList(name=definition.signature.name)),
+        "f": tf.AttrValue(func=tf.NameAttrList(name=name)),
         **_MUST_COMPILE,
     }
     call = tfcompat.create_op("StatefulPartitionedCall", list(arguments.values()), "compiled", attributes)
@@ -34,29 +31,16 @@ def compiled_call(
 
 
 def _definition(ops: Sequence[tf.Operation], arguments: List[tf.Tensor], results: Sequence[tf.Tensor]) -> FunctionDef:
-    """Named after its content, so that stages and replicas that are alike are compiled once."""
-    definition, graph = FunctionDef(attr=_MUST_COMPILE), tf.get_default_graph()
-    signature = definition.signature
+    """It holds no name or device of the graph's, so that stages and replicas that are alike are compiled once."""
     names = {op: f"{op.type}_{number}" for number, op in enumerate(ops)}
-    references: Dict[tf.Tensor, str] = {}
-    for number, tensor in enumerate(arguments):
-        references[tensor] = signature.input_arg.add(name=f"in_{number}", type=tensor.dtype.as_datatype_enum).name
-    nodes = [op.node_def for op in ops]
-    for op, node in zip(ops, nodes):
-        outputs = tfcompat.spread_arguments(tfcompat.op_definition(graph, op.type).output_arg, node)
-        references.update((t, f"{names[op]}:{one.name}:{index}") for t, (one, index) in zip(op.outputs, outputs))
-    for op, node in zip(ops, nodes):
-        inputs = [references[t] for t in op.inputs] + sorted("^" + names[c] for c in op.control_inputs if c in names)
-        attributes = {name: value for name, value in node.attr.items() if not name.startswith("_")}
-        definition.node_def.add(name=names[op], op=op.type, input=inputs, attr=attributes)
-        if tfcompat.op_definition(graph, op.type).is_stateful:
-            signature.is_stateful = True
-            signature.control_output.append(names[op])
-            definition.control_ret[names[op]] = names[op]
-    for number, tensor in enumerate(results):
-        name = signature.output_arg.add(name=f"out_{number}", type=tensor.dtype.as_datatype_enum).name
-        definition.ret[name] = references[tensor]
-    signature.name = "compiled_" + machine.digest(definition.SerializeToString(deterministic=True))
+    definition = define(names, arguments, results)
+    definition.MergeFrom(FunctionDef(attr=_MUST_COMPILE))
+    for op, node in zip(ops, definition.node_def):
+        node.device = ""
+        for name in [name for name in node.attr if name.startswith("_")]:
+            del node.attr[name]
+        if tfcompat.op_definition(op.graph, op.type).is_stateful:
+            always_run(definition, node.name)
     return definition
 
 

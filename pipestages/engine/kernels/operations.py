@@ -11,6 +11,7 @@ from typing import Collection, Dict, FrozenSet, List, Set
 
 from pipestages import tfcompat
 from pipestages.engine.analyse.dataflow import Dataflow, Rate
+from pipestages.engine.trace import marks
 from pipestages.graph.effects import PURE
 from pipestages.tfcompat import tf
 
@@ -111,6 +112,7 @@ def compilable_ops(flow: Dataflow, with_varying_shapes: bool, steady: Collection
     for op in flow.ops:
         is_checked = op.type not in INDEXED or flow.rates[op] is Rate.MICRO_BATCH
         is_known = is_checked and _hides_no_error(op) and bool(flow.needs(op) or op.type == "Const")
+        is_known = is_known and marks.mark_of(op).meaning is not marks.Meaning.POSITION
         static = max((depends[t] for t in _static_inputs(op)), default=0) if is_known else _Depends.DATA
         gets_varying = not varying.isdisjoint(op.inputs)
         if static or gets_varying or op.type == "ReadVariableOp":

@@ -89,6 +89,8 @@ class Copier:
         meaning, number = marks.mark_of(op)
         if meaning is marks.Meaning.REPLICA:
             return [tf.identity(self._position.replica)]
+        if meaning is marks.Meaning.POSITION:
+            return [tf.identity(self._position.micro_batch * number + self._position.replica)]
         if meaning is marks.Meaning.SUM:  # only those of a value that all replicas have in common get here
             return [inputs[0] * number]
         if op.type == "RandomUniform" and op in self.region.compiled:

@@ -26,7 +26,7 @@ from pipestages.engine.kernels.compiler import Compiler
 from pipestages.engine.lower.copier import Copier
 from pipestages.engine.lower.device_loop import DeviceLoops
 from pipestages.engine.lower.randomness import Seeder, StepCounter
-from pipestages.engine.lower.resources import Resources
+from pipestages.engine.lower.resources import Depths, Resources
 from pipestages.engine.lower.tables import Tables
 from pipestages.engine.lower.update import Update
 from pipestages.engine.lower.weights import Weights
@@ -74,7 +74,8 @@ class Lowering:
         reduction = Reduction(method, counts.micro_batches, placement, self._divergence.pooled, merged)
         if merged > 1:
             set_products_aside(flow, self.partition, reduction.local_ranks > 1)
-        self._resources = Resources(flow, self.partition, reduction, self._compiler, self._slack())
+        depths = Depths(spec.infeed.native.prefetch_depth if spec.infeed else 0, self._slack())
+        self._resources = Resources(flow, self.partition, reduction, self._compiler, depths)
         self._loops = DeviceLoops(flow, self.partition, self._resources, self._compiler)
         self.step_counter, self.lock = StepCounter(host_device()), Lock(host_device())
 

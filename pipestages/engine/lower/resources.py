@@ -5,7 +5,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple, 
 
 from pipestages.core.options import OutfeedMode, ReductionMethod
 from pipestages.engine.analyse.dataflow import Dataflow
-from pipestages.engine.buffers.accumulators import Accumulator, Reduction
+from pipestages.engine.buffers.accumulators import Accumulator, Reduction, RowAccumulator
 from pipestages.engine.buffers.all_reduce import AllReduce
 from pipestages.engine.buffers.collectors import Collector, LastValues, PaddedSumCollector, SumCollector
 from pipestages.engine.buffers.index_checks import IndexCheck
@@ -29,11 +29,15 @@ class Link(NamedTuple):
     queue: Fifo
 
 
+class Depths(NamedTuple):
+    """How many turns a channel holds: the infeed's, and the others' where no backward pass holds a stage back."""
+
+    prefetch: int
+    slack: Optional[int]
+
+
 class Resources:
     """The queues and buffers of one lowered pipeline.
-
-    Args:
-        slack: bounds the channels, in turns, where no backward pass holds the earlier stages back.
 
     Attributes:
         feeds: for each copy, the channel of its infeed elements.
@@ -44,11 +48,11 @@ class Resources:
     """
 
     def __init__(
-        self, flow: Dataflow, partition: Partition, reduction: Reduction, compiler: Compiler, slack: Optional[int]
+        self, flow: Dataflow, partition: Partition, reduction: Reduction, compiler: Compiler, depths: Depths
     ) -> None:
         self.placement, self.count = reduction.placement, reduction.count
         self.in_flight = compiler.kernels.in_flight or 1
-        prefetch = compiler.spec.infeed.native.prefetch_depth if compiler.spec.infeed else 0
+        prefetch, slack = depths
         placement, trace, segments = self.placement, flow.trace, partition.segments
         copies = range(placement.copies)
         self.feeds = [channel(trace.elements, placement.name(0, copy), prefetch) for copy in copies if trace.elements]
@@ -62,9 +66,7 @@ class Resources:
                 stashes = [kind(tensors, placement.name(target.stage, copy)) for copy in copies]
                 self.links[source, target] = [Link(stash, stash) for stash in stashes]
         self.accumulators: Dict[PartialGradient, Accumulator] = {
-            partial: Accumulator(
-                _accumulated(partial.gradient.total, trace.loss_weight is not None), partial.stage, reduction
-            )
+            partial: _accumulator(partial, trace.loss_weight is not None, reduction)
             for segment in segments.values()
             for partial in segment.partials
         }
@@ -136,6 +138,10 @@ def _index_checks(
     return [IndexCheck(op, flow.place_of(op), placement.of_stage(segment.key.stage)) for op in ops]
 
 
-def _accumulated(total: tf.Tensor, is_weighted: bool) -> tf.TensorSpec:
-    """A 16-bit gradient times a count of tokens would overflow before it is divided by their total."""
-    return tf.TensorSpec(total.shape, tf.float32 if is_weighted and total.dtype.size < 4 else total.dtype)
+def _accumulator(partial: PartialGradient, is_weighted: bool, reduction: Reduction) -> Accumulator:
+    total, field = partial.gradient.total, partial.gradient.field
+    if field:
+        return RowAccumulator(total, field, partial.stage, reduction)
+    # A 16-bit gradient times a count of tokens would overflow before it is divided by their total.
+    dtype = tf.float32 if is_weighted and total.dtype.size < 4 else total.dtype
+    return Accumulator(tf.TensorSpec(total.shape, dtype), partial.stage, reduction)

@@ -70,7 +70,7 @@ class Update:
                 if op in self._group_sums and op not in differing:
                     self._common.bind(op.outputs, [self._group_result(op, 0)])
                 elif op in self._gradients and op not in differing:
-                    with self._common.region.compiling():
+                    with self._common.region.compiling(not self._gradients[op].field):
                         self._common.bind(op.outputs, [self._total(self._gradients[op], None)])
                 elif op not in differing:
                     waits = any(need in differing or need in self._group_sums for need in flow.after[op])
@@ -148,7 +148,10 @@ class Update:
         """One replica's accumulated gradient, or with no position the mean of all replicas'."""
         sums = [(at.copy, at.local_rank)] if at else [(copy, 0) for copy in range(self._placement.copies)]
         with tf.device(gradient.variable.device):
-            parts = _summed_by_device([one.total(*where) for where in sums for one in self._accumulators[gradient]])
+            parts = [one.total(*where) for where in sums for one in self._accumulators[gradient]]
+            if gradient.field:
+                return tf.concat(parts, 0)
+            parts = _summed_by_device(parts)
             total = sum(parts[1:], parts[0])
             total = total if len(sums) == 1 else total / len(sums)
             total = total if self._weight is None else tf.div_no_nan(total, tf.cast(self._weight, total.dtype))

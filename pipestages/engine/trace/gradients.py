@@ -22,15 +22,19 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Gradient:
-    """`total` is the placeholder that `apply_gradients` got for the accumulated sum of `terms`."""
+    """`total` is the placeholder that `apply_gradients` got for the accumulated sum of `terms`.
+
+    A gradient that stays sparse is two of these. Each has the `field` of its terms that it strings together.
+    """
 
     variable: tf.Variable
     terms: Tuple[Term, ...]
     total: tf.Tensor
+    field: Optional[str] = None
 
 
 def trace_gradients(
-    recorder: Recorder, optimization: OptimizerFunctionOutput, last_stage: int, dtype: Any
+    recorder: Recorder, optimization: OptimizerFunctionOutput, last_stage: int, dtype: Any, keeps_rows: bool
 ) -> Tuple[List[Gradient], List[Tuple[Optional[tf.Tensor], tf.Variable]]]:
     """Return the gradients, and the pairs for `apply_gradients`, with None wherever `compute_gradients` gave it."""
     _refuse_outer_control_flow(optimization.loss)
@@ -41,15 +45,24 @@ def trace_gradients(
         computed = optimization.opt.compute_gradients(
             loss, *optimization.compute_gradients_args, **optimization.compute_gradients_kwargs
         )
-        terms = [(variable, None if value is None else _terms(value)) for value, variable in computed]
-    gradients, pairs = [], []
+        terms = [(variable, value, None if value is None else tuple(_terms(value))) for value, variable in computed]
+    gradients: List[Gradient] = []
+    pairs = []
     with recorder.scope(Origin(Phase.UPDATE)):
-        for variable, summands in terms:
+        for variable, value, summands in terms:
             total = None
-            if summands is not None:
-                with tf.device(variable.device):
+            with tf.device(variable.device):
+                if summands is not None and keeps_rows and isinstance(value, tf.IndexedSlices):
+                    values = tf.placeholder(variable.dtype, [None, *variable.shape[1:]], "gradient_values")
+                    rows = tf.placeholder(value.indices.dtype, [None], "gradient_rows")
+                    gradients += [
+                        Gradient(variable, summands, values, "values"),
+                        Gradient(variable, summands, rows, "rows"),
+                    ]
+                    total = tf.IndexedSlices(values, rows, tf.constant(variable.shape.as_list(), rows.dtype))
+                elif summands is not None:
                     total = tf.placeholder(chosen_dtype(dtype, variable), variable.shape, "accumulated_gradient")
-                gradients.append(Gradient(variable, tuple(summands), total))
+                    gradients.append(Gradient(variable, summands, total))
             pairs.append((total, variable))
     return gradients, pairs
 

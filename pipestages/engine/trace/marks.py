@@ -19,9 +19,11 @@ class Meaning(enum.Enum):
     SUM = "sum"  # across groups of this many replicas
     MEAN = "mean"
     REPLICA = "replica"
+    POSITION = "position"  # of the micro-batch in its step, among those of all replicas
 
 
 ACROSS_REPLICAS = (Meaning.SUM, Meaning.MEAN)
+NUMBERS = (Meaning.REPLICA, Meaning.POSITION)  # the lowering fills these in
 
 
 class Mark(NamedTuple):
@@ -41,13 +43,21 @@ class Enqueue:
 
 @dataclass
 class TraceContext:
-    """The state of one trace, which the calls that user code makes into pipestages read and add to."""
+    """The state of one trace, which the calls that user code makes into pipestages read and add to.
+
+    Attributes:
+        start_next_stage: lets one stage's function trace the later stages too.
+        after_stages: called with the `Trace` once all stages are traced, and before anything is differentiated.
+        keeps_rows: hand the optimizer a sparse gradient as one, with the rows of all micro-batches.
+    """
 
     graph: tf.Graph
     replicas: int
     enqueues: List[Enqueue] = field(default_factory=list)
     skips: List[tf.Tensor] = field(default_factory=list)
-    start_next_stage: Optional[Callable[[], None]] = None  # lets one stage's function trace the later stages too
+    start_next_stage: Optional[Callable[[], None]] = None
+    after_stages: Optional[Callable[[Any], None]] = None
+    keeps_rows: bool = False
 
 
 _tracing = threading.local()
@@ -125,11 +135,23 @@ def replica_index() -> tf.Tensor:
     return mark(tf.raw_ops.Snapshot(input=zero), Meaning.REPLICA)  # the Snapshot hides the 0 from constant folding
 
 
+def position_in_step() -> tf.Tensor:
+    """The number of this micro-batch in its step, from 0. The replicas take the micro-batches in turn."""
+    context = current_trace()
+    return mark(tf.raw_ops.Snapshot(input=tf.constant(0)), Meaning.POSITION, context.replicas if context else 1)
+
+
 def apply_across_replicas(opt: tf.train.Optimizer, pairs: List[Any], *args: Any, **kwargs: Any) -> tf.Operation:
     context = current_trace()
     if context is not None and context.replicas > 1:
-        pairs = [(None if gradient is None else cross_replica_mean(gradient), variable) for gradient, variable in pairs]
+        pairs = [(None if gradient is None else _mean(gradient, context), variable) for gradient, variable in pairs]
     return opt.apply_gradients(pairs, *args, **kwargs)
+
+
+def _mean(gradient: Any, context: TraceContext) -> Any:
+    if context.keeps_rows and isinstance(gradient, tf.IndexedSlices):  # its accumulator has all replicas' rows already
+        return tf.IndexedSlices(*map(cross_replica_mean, (gradient.values, gradient.indices)), gradient.dense_shape)
+    return cross_replica_mean(gradient)
 
 
 def recomputation_checkpoint(tensors: Any, name: Optional[str] = None) -> Any:

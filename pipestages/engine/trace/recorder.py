@@ -6,6 +6,7 @@ from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Set, Tuple
 
 from pipestages import tfcompat
 from pipestages.tfcompat import tf
+from pipestages.tfcompat.tracing_graph import TracingGraph
 
 
 class Phase(enum.Enum):
@@ -67,7 +68,11 @@ class Recorder:
     def _take_ops(self, first: int) -> List[tf.Operation]:
         every = self.graph.get_operations()
         bounds = [first, *(number for number, _ in self._cuts), len(every)]
-        own, *later = [[every[n] for n in range(*span) if n not in self._set_up] for span in zip(bounds, bounds[1:])]
+        outer = {inner.op for _, inner in self.graph.outer_tensors} if isinstance(self.graph, TracingGraph) else ()
+        own, *later = [
+            [every[n] for n in range(*span) if n not in self._set_up and every[n] not in outer]
+            for span in zip(bounds, bounds[1:])
+        ]
         inherited = self._ahead[0] if self._ahead else []
         self._cuts, self._ahead = [], self._ahead[1:] + later
         return inherited + own

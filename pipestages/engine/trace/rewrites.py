@@ -22,7 +22,8 @@ def simplify(trace: Trace, effects: EffectFinder) -> None:
             outputs = _from_static_shapes(op) or _gather_from_value(op, written) or _shuffle_by_sorting(op)
         for old, new in zip(op.outputs, outputs or ()):
             _adopt(new.op, op, trace)
-            _redirect(old, new)
+            new.set_shape(old.shape)
+            tfcompat.redirect(old, new, old.consumers())
 
 
 def _use_own_handles(op: tf.Operation) -> None:
@@ -73,11 +74,3 @@ def _adopt(new: tf.Operation, old: tf.Operation, trace: Trace) -> None:
     for tensor in new.inputs:
         if tensor.op not in trace.origins and all(tensor is not source for source in old.inputs):
             _adopt(tensor.op, old, trace)
-
-
-def _redirect(old: tf.Tensor, new: tf.Tensor) -> None:
-    new.set_shape(old.shape)
-    for consumer in old.consumers():
-        for index, tensor in enumerate(list(consumer.inputs)):
-            if tensor is old:
-                tfcompat.replace_input(consumer, index, new)

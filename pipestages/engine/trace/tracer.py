@@ -52,12 +52,26 @@ class Trace:
     def last_stage(self) -> int:
         return len(self.titles) - 1
 
+    @contextlib.contextmanager
+    def in_stage(self, stage: int) -> Iterator[None]:
+        """The ops made inside belong to this stage, which has been traced already."""
+        with self.recorder.scope(Origin(Phase.FORWARD, stage)), tf.device(self.devices[stage]):
+            yield
+
+    def move(self, op: tf.Operation, stage: int) -> None:
+        """Give a traced op to another stage. It keeps a device that the user's code asked for."""
+        if op.device == self.devices[self.origins[op].stage]:
+            tfcompat.set_device(op, self.devices[stage])
+        self.origins[op] = Origin(Phase.FORWARD, stage)
+
 
 def trace_pipeline(spec: PipelineSpec, placement: Placement) -> Trace:
     graph = tf.get_default_graph()
     trace = Trace(Recorder(graph), marks.TraceContext(graph, spec.replicas))
     with marks.tracing(trace.context), tf.control_dependencies(None):
         outputs = _trace_stages(trace, spec, placement)
+        if trace.context.after_stages:
+            trace.context.after_stages(trace)
         if spec.rewrite_forward:
             replacements, outputs = spec.rewrite_forward(list(trace.origins), outputs)
             trace.origins.update({new: trace.origins[old] for new, old in replacements.items()})
@@ -226,7 +240,9 @@ def _mark_arrivals(trace: Trace) -> None:
 
 
 def _trace_update(trace: Trace, optimization: OptimizerFunctionOutput, dtype: Any) -> None:
-    trace.gradients, pairs = trace_gradients(trace.recorder, optimization, trace.last_stage, dtype)
+    trace.gradients, pairs = trace_gradients(
+        trace.recorder, optimization, trace.last_stage, dtype, trace.context.keeps_rows
+    )
     with trace.recorder.scope(Origin(Phase.UPDATE), "the optimizer's apply_gradients"):
         applied = optimization.opt.apply_gradients(
             pairs, *optimization.apply_gradients_args, **optimization.apply_gradients_kwargs

@@ -1,7 +1,7 @@
 """Layer costs from the shapes of the forward pass. Nothing runs, so it suits a model that this machine cannot hold."""
 
 import functools
-from typing import Any, Callable, Dict, List, Sequence
+from typing import Any, Callable, Dict, List, Sequence, Set
 
 import numpy as np
 
@@ -30,6 +30,11 @@ def estimate(
     for op in layer_of:
         if op.type != "Shape" and any(tensor.op in varying for tensor in op.inputs):
             varying.add(op)
+    return estimate_ops(names, layer_of, varying)
+
+
+def estimate_ops(names: Sequence[str], layer_of: Dict[tf.Operation, int], varying: Set[tf.Operation]) -> Profile:
+    """From the layer of each forward op, and those of the ops that run for each micro-batch."""
     footprint, forward = Footprint(layer_of, varying), np.zeros(len(names))
     weight_gradient = np.zeros(len(names))
     stashed: List[tf.Tensor] = []

@@ -46,7 +46,9 @@ def measure(
     built = built_pipelines(graph)[-1]
     count = built.spec.count * built.spec.batch_serialization_iterations
     with Session() as session:
-        session.run([tf.global_variables_initializer(), tf.local_variables_initializer(), tf.tables_initializer()])
+        session.run(
+            [tf.global_variables_initializer(), tf.local_variables_initializer(), tf.tables_initializer()], feed
+        )
         session.run(initializer)
         for _ in range(_WARM_STEPS):
             session.run(step, feed)

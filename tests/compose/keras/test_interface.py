@@ -74,12 +74,10 @@ def test_a_bad_assignment_is_named_and_changes_nothing(any_keras, stages, messag
         (lambda model: model.set_pipelining_options(2, replica=2), "Did you mean 'replicas'"),
         (lambda model: model.set_pipelining_options(2, outfeed_loss=True), "outfeed_loss cannot be set"),
         (lambda model: (model.set_pipelining_options(), model.fit(X, Y)), "how many micro-batches"),
-        (lambda model: model.fit(X, Y[:3]), r"same number of examples.*\[4, 3\]"),
-        (lambda model: model.fit(X.tolist(), Y), "must be NumPy arrays"),
-        (lambda model: model.predict(X[:, :2]), r"^The input \S+ takes examples of shape \(3,\)"),
-        (lambda model: model.fit(X), "The loss needs targets"),
+        (lambda model: PipelinedModel(model.model, cuts=["lats"]), "no layer at 'lats'. Did you mean 'last'"),
+        (lambda model: PipelinedModel(model.model, ["last", "first"]).predict(X), "not call 'first' after 'last'"),
+        (lambda model: PipelinedModel(model.model, ["last#1"]).predict(X), "never called 'last#1'"),
         (lambda model: PipelinedModel([model.model.layers, []]), "Stage 1 has no layers"),
-        (lambda model: model.fit(tf.data.Dataset.from_tensors((X, Y)).repeat()), "never ends"),
         (lambda model: PipelinedModel(model.model).predict(X), "no stages yet"),
         (lambda model: PipelinedModel("model.h5"), "Expected a Keras model"),
     ],
@@ -94,10 +92,17 @@ def test_a_model_without_trainable_weights_cannot_be_fitted(keras):
         two_layers(keras, trainable=False).fit(X, Y)
 
 
-def test_a_subclassed_model_is_refused(keras):
-    class Own(keras.Model):
-        def call(self, x):
-            return x
+def test_a_train_step_of_its_own_is_refused(keras):
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            return {}
 
-    with pytest.raises(UserError, match="neither a Sequential nor a functional model"):
-        PipelinedModel(Own())
+    model = PipelinedModel(Own([keras.layers.Dense(1, input_shape=(3,))]), cuts=[])
+    model.set_pipelining_options(2)
+    with pytest.raises(UserError, match="Own has a train_step of its own"):
+        model.fit(X, Y)
+
+
+def test_an_endless_dataset_is_refused(keras):
+    with pytest.raises(ValueError, match="never ends|infinitely repeating"):
+        two_layers(keras).fit(tf.data.Dataset.from_tensors((X, Y)).repeat())

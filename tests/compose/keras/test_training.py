@@ -112,7 +112,7 @@ def test_replicas_and_repeats_count_each_example_of_a_dataset_once(any_keras):
     assert_same_weights(model, plain)
 
 
-def test_a_planned_model_trains_as_keras_does_and_takes_steps_of_an_endless_dataset(keras, capsys):
+def test_a_planned_model_trains_as_keras_does_and_takes_steps_of_an_endless_dataset(keras):
     def build():
         model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, name="first"), keras.layers.Dense(1)])
         model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse", **EAGERLY)
@@ -127,8 +127,7 @@ def test_a_planned_model_trains_as_keras_does_and_takes_steps_of_an_endless_data
     plain.fit(x, y, batch_size=8, epochs=2, verbose=0)
     assert_same_weights(model, plain)
     endless = tf.data.Dataset.from_tensor_slices(x).repeat().batch(3)
-    assert_close(wrapper.predict(endless, verbose=1, steps=2), plain.predict_on_batch(x[:6]))
-    assert "2 micro-batches" in capsys.readouterr().out
+    assert_close(wrapper.predict(endless, steps=2), plain.predict_on_batch(x[:6]))
 
 
 @pytest.mark.skipif(IS_TF1, reason="its Keras has no weight decay, and refuses a weight without a gradient")

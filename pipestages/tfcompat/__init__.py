@@ -17,6 +17,7 @@ nest: Any = tf.nest
 VERSION = tuple(map(int, tensorflow.__version__.split(".")[:2]))
 IS_TF1 = VERSION[0] == 1
 COMPILES_FUNCTIONS = VERSION >= (2, 15)  # the oldest release on which compiled actions are tested
+NO_AUTOGRAPH = {"autograph_info__": None}  # AutoGraph calls an object with this attribute as it is
 FunctionDef: Any = function_pb2.FunctionDef
 NodeDef: Any = node_def_pb2.NodeDef
 
@@ -110,6 +111,16 @@ def at_top_level(graph: tf.Graph) -> bool:
     return not (tf.executing_eagerly() or graph.building_function or graph._get_control_flow_context())
 
 
+def is_eager_outside() -> bool:
+    """Whether the code around all functions runs eagerly."""
+    return ops.executing_eagerly_outside_functions()
+
+
+def with_autograph(function: Any) -> Callable[..., Any]:
+    """`function` with Python's `if` and `for` on tensors converted, as in a `tf.function`."""
+    return importlib.import_module("tensorflow.python.autograph.impl.api").convert(recursive=True)(function)
+
+
 def in_xla_computation() -> bool:
     return control_flow_util.GraphOrParentsInXlaContext(tf.get_default_graph())
 
@@ -169,6 +180,14 @@ def without_autotuner(dataset: Any) -> Any:
 
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
+
+
+def redirect(old: tf.Tensor, new: tf.Tensor, users: Sequence[tf.Operation]) -> None:
+    """Have `users` take `new` in place of `old`."""
+    for user in users:
+        for index, tensor in enumerate(list(user.inputs)):
+            if tensor is old:
+                replace_input(user, index, new)
 
 
 def set_control_inputs(op: tf.Operation, sources: Sequence[tf.Operation]) -> None:
@@ -247,16 +266,6 @@ def set_error_message(error: tf.errors.OpError, message: str) -> None:
     error._message = message
 
 
-def function_graph(name: str) -> tf.Graph:
-    """A graph that can use outside variables. Unlike `tf.function`, it adds no ops and traces nothing twice."""
-    return importlib.import_module("tensorflow.python.framework.func_graph").FuncGraph(name)
-
-
-def variables_used(graph: tf.Graph) -> Sequence[tf.Variable]:
-    """Those that a `function_graph` has read."""
-    return list(graph._watched_variables)
-
-
 def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
     """Tell TensorFlow what a variable's handle or a tensor list holds. The gradients of loops need that."""
     module = "custom_gradient" if VERSION < (2, 5) else "handle_data_util"
@@ -273,11 +282,6 @@ def registered_gradient(op_type: str) -> Callable[..., Any]:
 
 def set_attribute(op: tf.Operation, name: str, value: tf.AttrValue) -> None:
     op._set_attr(name, value)
-
-
-def keras_call_context() -> Any:
-    """Where the Keras of TensorFlow 1.15 keeps the `training` flag of the call in progress."""
-    return importlib.import_module("tensorflow.python.keras.engine.base_layer_utils").call_context()
 
 
 def ping(session: tf.Session) -> None:
