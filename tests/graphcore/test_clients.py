@@ -130,7 +130,8 @@ def test_the_estimator_trains_evaluates_and_predicts(install, tmp_path, release,
 
 def sequential_estimator(folder):
     config = RunConfig(IPURunConfig(4, num_shards=2))
-    return IPUPipelineEstimator(helpers.model_fn, folder, config, {"pipeline_schedule": "Sequential"})
+    spec = {"pipeline_schedule": "Sequential", "scaffold": lambda: tf.train.Scaffold(init_op=tf.no_op())}
+    return IPUPipelineEstimator(helpers.model_fn, folder, config, spec)
 
 
 @pytest.mark.parametrize("count", [0, 5, 8])
@@ -140,6 +141,14 @@ def test_prediction_never_reads_past_the_end_of_the_data(install, tmp_path, coun
     predicted = [row["p"] for row in sequential_estimator(tmp_path).predict(helpers.data(count), hooks=[hook])]
     np.testing.assert_allclose(predicted, 2 * helpers.X[:count].ravel())
     assert len(hook.steps) == {0: 1, 5: 2, 8: 2}[count]
+
+
+@pytest.mark.thorough
+def test_an_estimator_carries_on_in_its_data_and_evaluates_to_the_end(install, tmp_path):
+    install()
+    estimator = sequential_estimator(tmp_path).train(helpers.data(), steps=4).train(helpers.data(), steps=4)
+    np.testing.assert_allclose(helpers.weights(estimator), helpers.plain_training(4)[0], rtol=1e-5)
+    assert estimator.evaluate(helpers.data(5))["y"] == pytest.approx(helpers.Y[:5].mean())
 
 
 def test_an_estimator_without_options_keeps_the_programs_configuration(install, tmp_path):
