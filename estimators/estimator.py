@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import re
 import uuid
 from typing import Any, Callable, ContextManager, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
@@ -139,7 +140,9 @@ class IPUPipelineEstimator(BaseEstimator):
             every = [counter, reporter, *checked_hooks(hooks), *spec.training_hooks]
             every += [Checkpointer(loop, counter, bookmark, self.config, saving_listeners or ())] if saves else []
             loop.open(scaffold, checkpoint, self._warm_start, every)
-            modes.train(loop, loss, counter, bookmark)
+            signals = modes.train(loop, loss, counter, bookmark)
+        if signals:
+            os.kill(os.getpid(), signals[0])
         return self
 
     def evaluate(

@@ -80,11 +80,6 @@ class Loop:
         """One run with its hooks, for `fetches`, which are computed from `outputs`."""
         return self._driver.call(self.session, fetches=fetches, run=self.monitored.run)
 
-    def run(self, fetches: Any) -> None:
-        """Calls until a hook asks to stop."""
-        while not self.monitored.should_stop():
-            self.call(fetches)
-
     def _check(self, spec: IPUPipelineEstimatorSpec, settings: IPURunConfig) -> None:
         _check_devices(spec, settings)
         _check_length(self.steps, self.steps_per_update)

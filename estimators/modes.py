@@ -1,7 +1,8 @@
 """Training, evaluation and prediction, each over a `Loop` in the default graph."""
 
 import itertools
-from typing import Any, Callable, Dict, Iterator, Mapping, Optional, Sequence, Tuple
+import signal
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from estimators.loop import Loop
 from estimators.model_dir import log
 from estimators.padding import RunContent, without_padding
 from estimators.position import Bookmark
+from pipestages.base.signals import deferred_signals
 from pipestages.driver import EndOfData
 from pipestages.errors import UserError
 from pipestages.tfcompat import nest, tf
@@ -20,14 +22,18 @@ def mean_loss(loop: Loop) -> tf.Tensor:
     return tf.reduce_mean(tf.cast(loop.outputs, tf.float32)) / loop.micro_batches_per_update
 
 
-def train(loop: Loop, loss: tf.Tensor, counter: StepCounter, bookmark: Bookmark) -> None:
-    with loop.monitored:
+def train(loop: Loop, loss: tf.Tensor, counter: StepCounter, bookmark: Bookmark) -> List[int]:
+    """Trains, and returns the signals that it has held back until after the last save."""
+    numbers = [signal.SIGTERM] if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL else []
+    with deferred_signals(numbers) as signals, loop.monitored:
         try:
-            loop.run(loss)
+            while not (loop.monitored.should_stop() or signals):
+                loop.call(loss)
         except EndOfData as end:
             bookmark.data_ended = True
             counter.advance(loop.session, len(nest.flatten(end.outputs)[0]) * loop.steps_per_update)
             log.warning("The data ended, so training stopped early, at step %d. Use dataset.repeat().", counter.step)
+    return signals
 
 
 def metric_ops(eval_metrics_fn: Callable[..., Any], loop: Loop) -> Tuple[Dict[str, tf.Tensor], tf.Operation]:
@@ -59,7 +65,8 @@ def evaluate(loop: Loop, update: tf.Operation, counter: StepCounter, steps: Opti
                 raise UserError("There is nothing to evaluate: the dataset of `input_fn` is empty.")
             return
         try:
-            loop.run(update)
+            while not loop.monitored.should_stop():
+                loop.call(update)
         except EndOfData:
             raise UserError(
                 f"The data ended within the run after step {counter.step - counter.first}, of the {steps} to evaluate. "

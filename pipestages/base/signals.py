@@ -3,18 +3,18 @@
 import contextlib
 import signal
 import threading
-from typing import Iterator, List
+from typing import Iterator, List, Sequence
 
 
 @contextlib.contextmanager
-def deferred_signals() -> Iterator[List[int]]:
+def deferred_signals(numbers: Sequence[int] = (signal.SIGINT, signal.SIGTERM)) -> Iterator[List[int]]:
     """Collects the signals in the list that it yields.
 
     A repeat does not cut the save short: `timeout` and job schedulers send one signal to the process and another to
     its group.
     """
     received: List[int] = []
-    handled = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handled = numbers if threading.current_thread() is threading.main_thread() else ()
     before = [signal.signal(number, lambda number, _: received.append(number)) for number in handled]
     try:
         yield received

@@ -9,7 +9,7 @@ from pipestages.core.plain import call_stages
 from pipestages.errors import UserError
 from pipestages.run.job import Job
 from pipestages.run.model import Arrays, Mode, Model
-from pipestages.run.resume import checkpoint_to_use
+from pipestages.run.resume import as_trained, checkpoint_to_use
 from pipestages.run.runner import fresh_graph, name_outputs
 from pipestages.run.storage import folder
 from pipestages.run.storage.checkpoints import Checkpoint
@@ -25,6 +25,7 @@ _logger = logging.getLogger(__name__)
 def export(job: Job) -> None:
     """Writes the SavedModel, and the weights in any other layout that the model offers."""
     checkpoint = checkpoint_to_use(job)
+    job = as_trained(job, checkpoint)
     target, scratch = job.output / SAVED_MODEL, job.output / f".{SAVED_MODEL}-partial"
     with folder.claimed(job.output, SAVED_MODEL):
         remove_folder(scratch)

@@ -16,7 +16,7 @@ from pipestages.run.job import Job
 from pipestages.run.model import Arrays, Mode, Model
 from pipestages.run.progress import Progress, Stopwatch, format_metrics
 from pipestages.run.reports import earlier_report, write_results
-from pipestages.run.resume import checkpoint_to_use
+from pipestages.run.resume import as_trained, checkpoint_to_use
 from pipestages.run.runner import Runner, fresh_graph
 from pipestages.run.saved_plan import load_plan
 from pipestages.run.storage import folder
@@ -42,6 +42,7 @@ class Inference:
 def evaluate(job: Job) -> None:
     """Scores the weights on the evaluation data."""
     checkpoint = checkpoint_to_use(job)
+    job = as_trained(job, checkpoint)
     load_plan(job.model, job.output)
     with folder.claimed(job.output, folder.RESULTS, _PREDICTIONS):
         inference = infer(job.model, Mode.EVAL, checkpoint)
@@ -55,6 +56,7 @@ def evaluate(job: Job) -> None:
 def predict(job: Job) -> None:
     """Writes the model's predictions."""
     checkpoint = checkpoint_to_use(job)
+    job = as_trained(job, checkpoint)
     load_plan(job.model, job.output)
     with folder.claimed(job.output, folder.RESULTS, _PREDICTIONS):
         inference = infer(job.model, Mode.PREDICT, checkpoint)

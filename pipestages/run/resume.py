@@ -51,10 +51,24 @@ def checkpoint_to_use(job: Job) -> Optional[Checkpoint]:
             f"There are two sets of weights: init_checkpoint, and the run saved in {checkpoint.folder.parent}, which "
             "did not start from it. Unset init_checkpoint, or choose another --output."
         )
-    if differences:
-        _logger.warning("These weights were trained with another config: %s.", "; ".join(differences.values()))
     _logger.info("Using the weights in %s.", checkpoint.folder)
     return checkpoint
+
+
+def as_trained(job: Job, checkpoint: Optional[Checkpoint]) -> Job:
+    """`job` with the checkpoint's value for each key that bears on its weights, and that the user has not set."""
+    if checkpoint is None:
+        return job
+    config = job.model.config
+    unset = _differences(config, checkpoint).keys() - config.given - {"init_checkpoint", "generated_data"}
+    if unset:
+        job = replace(job, model=type(job.model)(config.replace(**{name: checkpoint.config[name] for name in unset})))
+        _with_its_settings(job, checkpoint)
+        _logger.info("Keeping the run's own %s.", ", ".join(sorted(unset)))
+    differences = _differences(job.model.config, checkpoint)
+    if differences:
+        _logger.warning("The config departs from that of training: %s.", "; ".join(differences.values()))
+    return job
 
 
 def _find(job: Job) -> Optional[Checkpoint]:

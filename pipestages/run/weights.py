@@ -85,8 +85,11 @@ def _imported_weights(model: Model, mode: Mode, variables: Dict[str, tf.Variable
         if names:
             limit = len(names) if _logger.isEnabledFor(logging.DEBUG) else 8
             _logger.info("%s (%d): %s", title, len(names), shorten(names, limit))
-    if left and mode is not Mode.TRAIN:
-        _logger.warning("These results mean little: %s lacks %s, so they are random.", source, shorten(left, 4))
+    if left and mode is not Mode.TRAIN and not model.config["generated_data"]:
+        raise UserError(
+            f"init_checkpoint {source} lacks {shorten(left, 4)}, which would be random. Train from it first, or choose "
+            "weights that were trained for this task."
+        )
     return loaded
 
 

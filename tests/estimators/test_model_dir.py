@@ -16,7 +16,6 @@ from pipestages.errors import UserError
 from pipestages.run.storage import lease
 from pipestages.run.storage.reading import read_weights
 from pipestages.tfcompat import tf
-from tests.cluster.forks import wait_for
 from tests.estimators import job
 from tests.estimators.helpers import RATE, data, make, plain_training, weights
 from tests.places import address, failing_store
@@ -140,9 +139,9 @@ def test_a_damaged_checkpoint_is_named_and_kept(tmp_path):
 def test_real_processes_that_are_killed_in_a_save_or_fail_to_write_lose_no_stored_step(tmp_path, forker):
     model_dir = address("file", tmp_path, "lr[0.1]")
     folder, estimator = as_path(model_dir), job.estimator(model_dir)
-    process = forker.start(tmp_path / "killed", [job.__name__, model_dir], {})
+    process = forker.start(tmp_path / "killed", [job.__name__, model_dir, "4"], {})
     try:
-        wait_for(lambda: indices(folder) > ["model.ckpt-0", "~"] or process.read("status"))
+        process.await_line("trained\ntrained")
         with pytest.raises(UserError, match="Another run is writing"):
             estimator.train(job.numbers, steps=4)
         while not (process.read("status") or any(folder.glob("*.tempstate*"))):
@@ -153,10 +152,21 @@ def test_real_processes_that_are_killed_in_a_save_or_fail_to_write_lose_no_store
     assert process.wait() == -signal.SIGKILL, process.read("stderr")
     step = int(estimator.get_variable_value("global_step"))
 
-    process = forker.start(tmp_path / "full", [job.__name__, model_dir, "1000000"], {})
+    process = forker.start(tmp_path / "full", [job.__name__, model_dir, "4", "1000000"], {})
     assert process.wait() == 1
     assert f"File too large. The last good checkpoint is {folder}/model.ckpt-{step}." in process.read("stderr")
 
     estimator.train(job.numbers, max_steps=step + 8)
     assert estimator.get_variable_value("a") == approx(-RATE * sum(range(step + 8)))
     assert not list(folder.glob("*.tempstate*"))
+
+
+@pytest.mark.thorough
+def test_sigterm_saves_before_it_ends_the_process(tmp_path, forker):
+    process = forker.start(tmp_path / "process", [job.__name__, str(tmp_path / "model"), "1000000"], {})
+    process.await_line("trained")
+    process.send_signal(signal.SIGTERM)
+    assert process.wait() == -signal.SIGTERM
+    step = 4 * process.read("stdout").count("trained")
+    assert read_position(tmp_path / f"model/model.ckpt-{step}") == Position(0, step)
+    assert job.estimator(tmp_path / "model").get_variable_value("a") == approx(-RATE * sum(range(step)))

@@ -104,3 +104,19 @@ def test_a_lack_of_memory_is_one_line(workspace, capsys, monkeypatch):
 def test_a_folder_or_a_setting_in_the_configs_place_is_explained(workspace, capsys, config, hint):
     assert main(["eval", config]) == 2
     assert hint in capsys.readouterr().err
+
+
+def test_a_key_that_is_not_set_is_the_runs_own_and_one_that_is_set_is_obeyed(workspace, capsys):
+    assert workspace.run("train", width=5, validation=True, num_train_steps=1) == 0
+    scores = workspace.results()["metrics"]
+    assert workspace.run("eval", rate=1) == 0
+    assert (workspace.results()["metrics"], workspace.results()["config"]["width"]) == (scores, 5)
+    assert "departs from that of training: rate was 0.05 and is now 1.0." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["eval", "export"])
+def test_weights_that_lack_a_layer_are_not_scored_or_exported(workspace, trained, capsys, monkeypatch, command):
+    monkeypatch.setattr(toy.Toy, "initial_weights", lambda self, shapes: {"hidden": trained.weights()["hidden"]})
+    assert workspace.run(command, init_checkpoint="backbone") == 2
+    assert "backbone lacks head, which would be random" in capsys.readouterr().err
+    assert [path.name for path in Path("out").iterdir()] == [".lock"]
