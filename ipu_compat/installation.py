@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from typing import Iterator, Optional
+from typing import Any, Dict, Iterator, Optional
 
 from ipu_compat import importer, limits, symbols, tf1
 from ipu_compat.patches import Patches
@@ -12,25 +12,32 @@ from pipestages.core.backends import VENDOR_PACKAGE
 _patches: Optional[Patches] = None
 
 
-def install(hardware_limits: Optional[bool] = None, ipus: Optional[int] = None) -> bool:
+def install(
+    hardware_limits: Optional[bool] = None,
+    ipus: Optional[int] = None,
+    *,
+    allow_recompute: Optional[bool] = None,
+    batch_norm_replicas: Optional[int] = None,
+) -> bool:
     """Make `tensorflow.python.ipu` importable, and on TensorFlow 2 make `tensorflow` act as TensorFlow 1.
 
-    Call it before the program's own imports. A second call changes only the options that it gives. On Graphcore's
-    build of TensorFlow it changes nothing and returns False.
+    Call it before the program's own imports. A second call changes only the options that it gives: None keeps the
+    present setting. On Graphcore's build of TensorFlow it changes nothing and returns False.
 
     Args:
         hardware_limits: whether to refuse what only an IPU would, such as a count that the schedule does not divide.
-            None keeps the present setting, which at first is True.
-        ipus: how many IPUs the program is going to configure, if it does so only after building its graph. None
-            keeps the present number; at first there is none, and the program's configuration decides.
+            At first it is True.
+        ipus: how many IPUs the program is going to configure, if it does so only after building its graph. At first
+            there is no such number, and the program's configuration decides.
+        allow_recompute: whether such a program is going to allow recomputation. At first it is False.
+        batch_norm_replicas: the `distributed_batch_norm_replica_group_size` that it is going to set. At first it is 1.
     """
     global _patches
-    if ipus is not None and (isinstance(ipus, bool) or not isinstance(ipus, int) or ipus < 1):
-        raise ValueError(f"ipus must be a whole number, 1 or more, not {ipus!r}.")
+    announced = _announced(ipus=ipus, allow_recompute=allow_recompute, batch_norm_replicas=batch_norm_replicas)
     _patches = _patches or _patched()
     if _patches is not None:
-        _set_options(_patches, hardware_limits, ipus)
-    elif hardware_limits is False or ipus is not None:
+        _set_options(_patches, hardware_limits, announced)
+    elif hardware_limits is False or announced:
         report_once("This is Graphcore's TensorFlow, so the options of ipu_compat have no effect.")
     return _patches is not None
 
@@ -44,21 +51,22 @@ def uninstall() -> None:
 
 
 @contextlib.contextmanager
-def installed(hardware_limits: Optional[bool] = None, ipus: Optional[int] = None) -> Iterator[None]:
+def installed(hardware_limits: Optional[bool] = None, ipus: Optional[int] = None, **others: Any) -> Iterator[None]:
     """A context manager that calls `install`, and afterwards leaves things as it found them.
 
     Args:
         hardware_limits: as for `install`.
         ipus: as for `install`.
+        others: the keywords of `install`.
     """
     with contextlib.ExitStack() as restore:
         if _patches is None:
             restore.callback(uninstall)
-            install(hardware_limits, ipus)
+            install(hardware_limits, ipus, **others)
         else:
             options = Patches()
             restore.callback(options.undo)
-            _set_options(options, hardware_limits, ipus)
+            _set_options(options, hardware_limits, _announced(ipus=ipus, **others))
         yield
 
 
@@ -70,23 +78,32 @@ def _patched() -> Optional[Patches]:
         importlib.import_module("tensorflow")
         if importer.exists(VENDOR_PACKAGE):
             return None
-        from ipu_compat.emulation import devices, sessions, system
+        from ipu_compat.emulation import accumulators, batch_norm, devices, sessions, system
         from ipu_compat.vendor.loops.compiler import take_over_xla_compile
 
         importer.publish(*symbols.declared(), patches)
         devices.accept_ipu_names(patches)
         sessions.watch_sessions(patches)
         take_over_xla_compile(patches)
+        accumulators.fuse_momentum(patches)
+        batch_norm.pool_batch_norm(patches)
         patches.set(system, "applied", None)
         tf1.apply(patches)
         unless_done.pop_all()
     return patches
 
 
-def _set_options(patches: Patches, hardware_limits: Optional[bool], ipus: Optional[int]) -> None:
+def _announced(**given: Any) -> Dict[str, Any]:
+    announced = {name: value for name, value in given.items() if value is not None}
+    for name, value in announced.items():
+        if name != "allow_recompute" and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
+            raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+    return announced
+
+
+def _set_options(patches: Patches, hardware_limits: Optional[bool], announced: Dict[str, Any]) -> None:
     from ipu_compat.emulation import system
 
     if hardware_limits is not None:
         patches.set(limits, "enforced", hardware_limits)
-    if ipus is not None:
-        patches.set(system, "announced_ipus", ipus)
+    patches.set(system, "announced", system.announced._replace(**announced))

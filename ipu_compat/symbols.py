@@ -2,7 +2,7 @@
 
     nn_ops = Namespace("ipu.ops.nn_ops")
 
-    @nn_ops.computed("x * sigmoid(x).")
+    @nn_ops.supported("x * sigmoid(x).")
     def swish(x, name=None): ...
 
 A module's name is its import path, with `ipu` short for `tensorflow.python.ipu`.
@@ -19,8 +19,8 @@ _Value = TypeVar("_Value")
 
 
 class Support(enum.Enum):
-    COMPUTED = "computed"  # the vendor's maths
-    RECORDED = "recorded"  # accepted, with no numerical effect
+    SUPPORTED = "supported"  # the vendor's maths
+    WITHOUT_EFFECT = "without effect"  # accepted, with no numerical effect
     REFUSED = "refused"  # imports, and raises NotSupported when it is used
 
 
@@ -53,20 +53,21 @@ class Namespace:
 
     def __init__(self, module: str, exported_by: Sequence[str] = (), aliases: Sequence[str] = ()) -> None:
         self._modules = tuple(map(_import_path, [module, *exported_by]))
-        parent, _, last = module.rpartition(".")
-        short = [f"ipu.{last}"] if parent in ("ipu.ops", "ipu.optimizers") else []
-        _aliases.update((_import_path(alias), self._modules[0]) for alias in [*short, *aliases])
+        _aliases.update((_import_path(alias), self._modules[0]) for alias in aliases)
+        for parent, _, last in (name.rpartition(".") for name in [module, *exported_by]):
+            if parent in ("ipu.ops", "ipu.optimizers"):
+                _aliases[_import_path(f"ipu.{last}")] = _import_path(f"{parent}.{last}")
 
     def add(self, name: str, support: Support, value: Any, note: str = "") -> None:
         """Declare a name. `note` is Markdown for the table: what differs from the vendor's, or what to use instead."""
         _symbols.append(Symbol(self._modules, name, support, value, note))
 
-    def computed(self, note: str = "") -> Callable[[_Value], _Value]:
+    def supported(self, note: str = "") -> Callable[[_Value], _Value]:
         """Declare a function or a class under its own name."""
-        return self._declaring(Support.COMPUTED, note)
+        return self._declaring(Support.SUPPORTED, note)
 
-    def recorded(self, note: str = "") -> Callable[[_Value], _Value]:
-        return self._declaring(Support.RECORDED, note)
+    def without_effect(self, note: str = "") -> Callable[[_Value], _Value]:
+        return self._declaring(Support.WITHOUT_EFFECT, note)
 
     def refused(self, name: str, reason: str, base: type = object) -> None:
         """Declare a function, or under a capitalised name a real class, that raises NotSupported when it is called."""

@@ -10,6 +10,7 @@ from typing import Any, Iterator, List, NamedTuple, NoReturn, Optional, Type
 
 from ipu_compat import limits
 from ipu_compat.emulation import devices, system
+from ipu_compat.emulation.attempts import Attempt
 from ipu_compat.emulation.replica_values import ReplicaValues
 from ipu_compat.emulation.sessions import Check, before_running, ops_of
 from ipu_compat.symbols import NotSupported
@@ -34,17 +35,32 @@ class Computation:
         width: the IPUs of one replica, which is a power of two.
         queued_replicas: the `replication_factor` of an old program's queues, which counts until IPUs are configured.
         checks: called before each run.
-        loops: those that enclose what is being built, the outermost first.
+        loops: those that enclose what is being built, the outermost first. A pipeline's stages see none.
+        attempts: the form in which each enclosing loop is being built.
     """
 
     def __init__(self, replicas: Optional[int]) -> None:
-        self._ordinal, self._given = devices.current_ordinal() or 0, replicas
+        self.graph, self._given = tf.get_default_graph(), replicas
+        self._scope_ordinal = devices.current_ordinal()
         self._settled: Optional[int] = None
         self.width, self.queued_replicas = 1, 1
         self.checks: List[Check] = [] if replicas else [self._check_ipus, self._check_replicas]
         self.loops: List[Iteration] = []
+        self.attempts: List[Attempt] = []
         self.replica_values = ReplicaValues()
-        self.is_on_host = False
+        self.is_on_host = self.is_in_stage = False
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether an IPU's scope stands around the computation, or has been entered in it."""
+        return self._scope_ordinal is not None
+
+    def place(self, ordinal: int) -> None:
+        self._scope_ordinal = ordinal if self._scope_ordinal is None else self._scope_ordinal
+
+    @property
+    def _ordinal(self) -> int:
+        return self._scope_ordinal or 0
 
     @property
     def expected_replicas(self) -> int:
@@ -70,6 +86,14 @@ class Computation:
         context = engine.current_trace()
         if context is not None:
             context.replicas = self.expected_replicas
+
+    @contextlib.contextmanager
+    def in_stage(self) -> Iterator[None]:
+        loops, self.loops, self.is_in_stage = self.loops, [], True
+        try:
+            yield
+        finally:
+            self.loops, self.is_in_stage = loops, False
 
     def guard(self, results: Any) -> None:
         """Make the checks whenever any of `results` is needed."""
@@ -115,7 +139,8 @@ def computation(replicas: Optional[int] = None) -> Iterator[Computation]:
     enclosing = current()
     _building.computation = enclosing or Computation(replicas)
     try:
-        yield _building.computation
+        with devices.watching(_building.computation.place):
+            yield _building.computation
         if enclosing is None:
             _building.computation.replica_values.catch_up()
     finally:

@@ -19,6 +19,16 @@ def current_ordinal() -> Optional[int]:
     return getattr(_scope, "ordinal", None)
 
 
+@contextlib.contextmanager
+def watching(notify: Callable[[int], None]) -> Iterator[None]:
+    """Have `notify` called with the number of each IPU device whose scope is entered in the block."""
+    before, _scope.notify = getattr(_scope, "notify", None), notify
+    try:
+        yield
+    finally:
+        _scope.notify = before
+
+
 def accept_ipu_names(patches: Patches) -> None:
     stock = tf.Graph.device
 
@@ -47,6 +57,8 @@ def accept_ipu_names(patches: Patches) -> None:
 @contextlib.contextmanager
 def _on(ordinal: Optional[int]) -> Iterator[None]:
     before, _scope.ordinal = current_ordinal(), ordinal
+    if ordinal is not None and getattr(_scope, "notify", None):
+        _scope.notify(ordinal)
     try:
         yield
     finally:

@@ -2,8 +2,9 @@
 
 from typing import Any, Callable, Optional
 
-from ipu_compat.emulation.computation import current
-from ipu_compat.emulation.replica_values import ReplicaValues
+from ipu_compat.emulation import attempts
+from ipu_compat.emulation.attempts import Form
+from ipu_compat.emulation.computation import Computation, current
 from ipu_compat.symbols import NotSupported
 from pipestages import engine, tfcompat
 from pipestages.tfcompat import tf
@@ -18,7 +19,12 @@ def replica_count() -> int:
 
 def replicated_outside_engine() -> bool:
     """Whether there are several replicas here, and the engine does not see to them."""
-    return replica_count() > 1 and engine.current_trace() is None
+    if replica_count() == 1:
+        return False
+    building = current()
+    if building is not None:  # the engine's replicas cannot meet, or feed, in a loop inside its stage
+        attempts.leave(Form.ENGINE, building.attempts[:-1] if engine.current_trace() else [])
+    return engine.current_trace() is None
 
 
 def replica_index() -> tf.Tensor:
@@ -38,35 +44,46 @@ def cross_replica_mean(x: Any, group_size: Optional[int] = None, name: Optional[
     return _in_engine(engine.cross_replica_mean, x, group_size, name)
 
 
+def all_gather(x: tf.Tensor) -> tf.Tensor:
+    """The value that each replica has, on a new first axis, in every replica."""
+    replicas = replica_count()
+    if replicas == 1:
+        return x[None]
+    is_own = tf.reshape(tf.equal(tf.range(replicas), replica_index()), [replicas] + [1] * x.shape.rank)
+    return cross_replica_sum(tf.where_v2(is_own, x[None], tf.zeros([], x.dtype)))
+
+
 def own_row(stacked: tf.Tensor) -> tf.Tensor:
     """Outside the engine, give each replica its row."""
-    return _replica_values().split(stacked, replica_count())
+    building = _building()
+    attempts.leave(Form.UNIFORM, building.attempts)
+    return building.replica_values.split(stacked, replica_count())
 
 
 def all_rows(tensor: tf.Tensor) -> tf.Tensor:
     """Outside the engine, the value that each replica has."""
-    stacked = _replica_values().stack(tensor)
-    return tf.stack([tensor] * replica_count()) if stacked is None else stacked
+    return _building().replica_values.stack(tensor, replica_count())
 
 
-def _replica_values() -> ReplicaValues:
+def _building() -> Computation:
     building = current()
-    if building is None or not tfcompat.at_top_level(tf.get_default_graph()):
+    if building is None or not attempts.is_directly_in(building.attempts, building.graph):
         raise NotSupported(
-            f"With {replica_count()} replicas, queues and cross-replica ops are not supported inside a conditional or "
-            "a loop with a condition. Use loops.repeat, at the top level of the computation."
+            f"With {replica_count()} replicas, queues and cross-replica ops are not supported inside a tf.cond or a "
+            "tf.while_loop. Move them out, or use loops.while_loop."
         )
-    return building.replica_values
+    return building
 
 
 def _group_sum(x: tf.Tensor, size: int) -> tf.Tensor:
     replicas = replica_count()
     if size < 1 or replicas % size:
         raise ValueError(f"replica_group_size is {size}, which does not divide the {replicas} replicas.")
-    stacked = _replica_values().stack(x)
-    if stacked is None:
+    if not _building().replica_values.differs(x):
         return x * size
-    stacked = tf.raw_ops.PreventGradient(input=stacked, message="replicas are differentiated in loops and pipelines")
+    stacked = tf.raw_ops.PreventGradient(
+        input=all_rows(x), message="replicas are differentiated in loops and pipelines"
+    )
     if size == replicas:
         return tf.reduce_sum(stacked, 0)
     groups = [replica // size for replica in range(replicas)]

@@ -31,19 +31,20 @@ def l2_regularizer(scale: Any, scope: Optional[str] = None) -> Callable[[Any], t
     return lambda weights: tf.multiply(tf.cast(scale, weights.dtype.base_dtype), tf.nn.l2_loss(weights), scope)
 
 
+_CHECKPOINTS = {
+    name: getattr(tf.train, name)
+    for name in ("init_from_checkpoint", "list_variables", "load_checkpoint", "load_variable")
+}
 MODULES = {
     "tensorflow.contrib.compiler.xla": {"compile": tf.xla.experimental.compile},
-    "tensorflow.contrib.framework": {
-        "init_from_checkpoint": tf.train.init_from_checkpoint,
-        "list_variables": tf.train.list_variables,
-        "load_checkpoint": tf.train.load_checkpoint,
-        "load_variable": tf.train.load_variable,
-        "nest": nest,
-    },
+    "tensorflow.contrib.data": {"AUTOTUNE": tf.data.experimental.AUTOTUNE},
+    "tensorflow.contrib.framework": {**_CHECKPOINTS, "nest": nest},
+    "tensorflow.contrib.framework.python.framework.checkpoint_utils": _CHECKPOINTS,
     "tensorflow.contrib.layers": {
         "l2_regularizer": l2_regularizer,
         "variance_scaling_initializer": variance_scaling_initializer,
         "xavier_initializer": xavier_initializer,
         "xavier_initializer_conv2d": xavier_initializer,
     },
+    "tensorflow.contrib.util": {"make_ndarray": tf.make_ndarray, "make_tensor_proto": tf.make_tensor_proto},
 }

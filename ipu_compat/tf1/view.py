@@ -44,7 +44,7 @@ def version_1(patches: Patches) -> View:
     """Build the view. TensorFlow's own modules keep their names, so that libraries see what they expect."""
     real = sys.modules["tensorflow"]
     lost = {**contrib.MODULES, **({} if estimator.IS_STOCK else estimator.MODULES)}
-    symbols = [Symbol((path,), name, Support.COMPUTED, lost[path][name], "") for path in lost for name in lost[path]]
+    symbols = [Symbol((path,), name, Support.SUPPORTED, lost[path][name], "") for path in lost for name in lost[path]]
     importer.publish(symbols, {}, patches)
     top = View("tensorflow", tf, contrib=real.contrib, **({} if estimator.IS_STOCK else {"estimator": real.estimator}))
     inner = {name: importlib.import_module(f"tensorflow.{name}") for name in ("python", "core", "compiler")}

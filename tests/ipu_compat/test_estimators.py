@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from pipestages.tfcompat import tf
 from tests.estimators.helpers import StepRecorder, weights
-from tests.ipu_compat.programs import RATE, X, descent, execute, first, last, pairs, plain_training
+from tests.ipu_compat.programs import RATE, X, Y, descent, execute, first, last, pairs, plain_training, started
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_the_host_gets_the_tensors_of_its_call_and_of_its_metrics_and_no_summary
     estimator = make(model(ipu, **changes), loop=1).train(pairs, steps=2)
     assert_allclose(seen, plain_training(2, 1)[1], rtol=1e-5)
     metrics = estimator.evaluate(pairs, steps=2)
-    assert metrics["twice"] == pytest.approx(2 * metrics["loss"]) and "does not write the summaries" in caplog.text
+    assert metrics["twice"] == pytest.approx(2 * metrics["loss"]) and "are not written" in caplog.text
 
 
 def test_a_stock_spec_a_dict_of_features_and_a_global_batch_size(make):
@@ -140,3 +140,67 @@ def test_the_pipeline_estimator_counts_steps_as_the_scripts_release_did(ipu, mak
 def test_the_pipeline_estimator_keeps_the_limits_of_the_hardware(ipu, make):
     with pytest.raises(tf.errors.FailedPreconditionError, match="must be a multiple of 4"):
         make(pipelined(ipu, gradient_accumulation_count=2), shards=2).train(pairs, steps=2)
+
+
+def stock_model(ipu, scaffold):
+    def model_fn(features, labels, mode):
+        loss, spec = last(*first(features, labels)), execute("import tensorflow as tf")["tf"].estimator.EstimatorSpec
+        optimizer = ipu.optimizers.CrossReplicaOptimizer(tf.train.GradientDescentOptimizer(0.0))
+        return spec(mode, loss=loss, train_op=optimizer.minimize(loss), scaffold=scaffold(*tf.trainable_variables()))
+
+    return model_fn
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_scaffold_that_model_fn_makes_in_its_loop_sets_the_first_weights(ipu, make, tmp_path_factory, replicas):
+    with tf.Graph().as_default():
+        saver = tf.train.Saver([tf.get_variable("b", initializer=7.0)])
+        earlier = saver.save(started(), str(tmp_path_factory.mktemp("earlier") / "model"))
+
+    def scaffold(a, b):
+        given, restorer = tf.placeholder(tf.float32, []), tf.train.Saver([b])
+        return tf.train.Scaffold(
+            init_op=a.assign(given + 1),
+            init_feed_dict={given: 4.0},
+            init_fn=lambda _, session: restorer.restore(session, earlier),
+            local_init_op=tf.group(tf.local_variables_initializer(), tf.tables_initializer()),
+            saver=tf.train.Saver(max_to_keep=1),
+        )
+
+    estimator = make(stock_model(ipu, scaffold), replicas=replicas).train(pairs, steps=2)
+    assert_allclose(weights(estimator), [5, 7])
+    assert len(tf.train.get_checkpoint_state(estimator.model_dir).all_model_checkpoint_paths) == 1
+
+
+def batches():
+    """Four of three examples, and one of one."""
+    return tf.data.Dataset.from_tensor_slices((X[:13, 0], Y[:13, 0])).batch(3)
+
+
+@pytest.mark.parametrize("kind, replicas", [("eval_metric_ops", 1), ("eval_metric_ops", 2), ("eval_metrics", 2)])
+def test_the_estimator_counts_a_short_last_batch_once(ipu, make, kind, replicas):
+    def on_host(x):
+        assert x.shape.rank == 3
+        return {"x": tf.metrics.mean(x)}
+
+    def model_fn(features, labels, mode):
+        metrics = {"x": tf.metrics.mean(features)} if kind == "eval_metric_ops" else (on_host, [features])
+        return ipu.ipu_estimator.IPUEstimatorSpec(mode, loss=last(*first(features, labels)), **{kind: metrics})
+
+    found = make(model_fn, loop=3, replicas=replicas).evaluate(batches)
+    assert_allclose([found["x"], found["loss"]], [X[:13, 0].mean(), np.mean(X[:13, 0] ** 2)], rtol=1e-5)
+
+
+def test_the_pipeline_estimator_takes_a_scaffold_and_evaluates_to_the_end(ipu, make):
+    def scaffold():
+        return tf.train.Scaffold(init_op=tf.trainable_variables()[0].assign(2.5))
+
+    model_fn = pipelined(ipu, gradient_accumulation_count=2, scaffold=scaffold, eval_metrics_fn=lambda x: {"loss": x})
+    found = make(model_fn, replicas=2, shards=2).evaluate(batches)
+    assert found["loss"] == pytest.approx(np.mean((2 * X[:13, 0]) ** 2))
+
+
+def test_the_run_config_takes_the_vendors_strategies_only(ipu):
+    assert ipu.ipu_run_config.RunConfig(train_distribute=ipu.distributed.PopDistStrategy()).ipu_run_config
+    with pytest.raises(NotImplementedError, match="train_distribute"):
+        ipu.ipu_run_config.RunConfig(train_distribute=object())

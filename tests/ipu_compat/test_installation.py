@@ -56,8 +56,8 @@ def test_every_name_that_clients_use_is_the_same_under_each_spelling(ipu):
 @pytest.mark.parametrize(
     "source, kind, message",
     [
-        ("from tensorflow.python.ipu import keras", ImportError, "ipu.keras is not supported"),
-        ("import tensorflow.python.ipu.ops.rnn_ops", ImportError, "ipu.ops.rnn_ops is not supported"),
+        ("from tensorflow.python.ipu import autoshard", ImportError, "ipu.autoshard is not supported"),
+        ("import tensorflow.python.ipu.ops.slicing_ops", ImportError, "ipu.ops.slicing_ops is not supported"),
         ("from tensorflow.python.ipu.loops import repaet", ImportError, "is not supported.*Did you mean 'repeat'"),
         ("ipu.nn_ops.ctc_loss", AttributeError, "nn_ops.ctc_loss is not supported"),
     ],

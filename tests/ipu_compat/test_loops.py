@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pipestages.tfcompat import tf
-from tests.ipu_compat.programs import RATE, compiled, counting, first, last, pairs, plain_training, started
+from tests.ipu_compat.programs import RATE, compiled, configure, counting, first, last, pairs, plain_training, started
 
 
 def test_the_forms_of_a_compiled_result(ipu):
@@ -203,3 +203,17 @@ def test_queues_take_the_arguments_of_old_releases(ipu):
     for wrong in ({"outfeed_mode": "all"}, {"device_ordinal": -1}, {"device_ordinal": "0"}, {"buffer_depth": 0}):
         with pytest.raises(ValueError, match=next(iter(wrong))):
             outfeed(**wrong)
+
+
+def test_the_ipus_scope_may_be_inside_the_computation_and_summaries_are_dropped(ipu):
+    def add(total):
+        tf.summary.scalar("total", total)
+        return total + ipu.cross_replica_ops.cross_replica_sum(1.0)
+
+    def program():
+        with ipu.scopes.ipu_scope("/device:IPU:1"):
+            return ipu.loops.repeat(2, add, 0.0)
+
+    configure(ipu, [1, 2])
+    assert tf.Session().run(ipu.ipu_compiler.compile(program)) == [4] and tf.summary.merge_all() is None
+    assert isinstance(ipu.ipu_compiler.compile(tf.no_op), tf.Operation)  # which needs no device

@@ -5,6 +5,7 @@ import pytest
 
 import ipu_compat
 from pipestages.tfcompat import tf
+from tests.ipu_compat.programs import compiled, started
 
 DATA = np.random.RandomState(0).randn(48, 3).astype("float32")
 START, RATE = np.array([1.0, -2.0, 0.5], "float32"), 0.1
@@ -201,3 +202,62 @@ def test_the_older_accumulation_refuses_other_optimizers(ipu):
 def test_bad_arguments(ipu, options, phrase):
     with pytest.raises(ValueError, match=phrase):
         ipu.optimizers.GradientAccumulationOptimizerV2(INNER["sgd"](), **{"num_mini_batches": 2, **options})
+
+
+class ByHand(tf.train.Optimizer):
+    """Accumulates and averages with the raw ops, as the vendor's CNN trainer does."""
+
+    def __init__(self, inner, count):
+        super().__init__(False, "ByHand")
+        self._inner, self._count = inner, count
+
+    def apply_gradients(self, pairs, global_step=None, name=None):
+        from tensorflow.compiler.plugin.poplar.ops import gen_poputil_ops
+        from tensorflow.python.ipu.ops import cross_replica_ops
+
+        def total(gradient, variable):
+            dense = tf.reshape(gradient, variable.shape)
+            with tf.colocate_with(dense):
+                summed = gen_poputil_ops.ipu_stateful_gradient_accumulate(dense, num_mini_batches=self._count)
+                mean = gen_poputil_ops.ipu_replication_normalise(cross_replica_ops.cross_replica_sum(summed))
+            return tf.cast(mean, variable.dtype.base_dtype), variable
+
+        return self._inner.apply_gradients([total(*pair) for pair in pairs if pair[0] is not None], global_step, name)
+
+
+@pytest.mark.parametrize("inner, replicas", [("sgd", 1), ("momentum", 1), ("momentum", 2)])
+def test_the_accumulation_op_trains_in_rounds_that_may_span_runs(ipu, inner, replicas):
+    found = train(ipu, loop(ipu, ByHand(INNER[inner](), 3), 2), replicas, runs=6)
+    np.testing.assert_allclose(found["weight"], expected(inner, 4, 3, replicas), atol=1e-5)
+    assert found["global_step"] == 12
+
+
+def test_the_accumulation_op_gives_zeros_between_the_sums(ipu):
+    from tensorflow.compiler.plugin.poplar.ops import gen_poputil_ops
+
+    x, session = tf.placeholder(tf.float32, []), tf.Session()
+    total = gen_poputil_ops.ipu_stateful_gradient_accumulate(x, 3)
+    assert [session.run(total, {x: value}) for value in range(1, 8)] == [0, 0, 6, 0, 0, 15, 0]
+
+
+def test_the_count_of_mini_batches_may_be_a_tensor(ipu):
+    def program(infeed):
+        count = tf.placeholder_with_default(3, [])
+        optimizer = ipu.optimizers.GradientAccumulationOptimizerV2(INNER["adam"](), count, reduction_method="mean")
+        return loop(ipu, optimizer, 2 * count)(infeed)
+
+    np.testing.assert_allclose(train(ipu, program)["weight"], expected("adam", 4, 3, reduce=np.mean), atol=1e-5)
+
+
+def test_an_accumulated_update_may_enqueue(ipu):
+    class Watching(tf.train.GradientDescentOptimizer):
+        def apply_gradients(self, pairs, global_step=None, name=None):
+            return tf.group(seen.enqueue(pairs[0][0]), super().apply_gradients(pairs))
+
+    seen = ipu.ipu_outfeed_queue.IPUOutfeedQueue()
+    optimizer = ipu.optimizers.GradientAccumulationOptimizerV2(Watching(RATE), 2)
+    infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(tf.data.Dataset.from_tensor_slices(DATA))
+    op, session = compiled(ipu, lambda: loop(ipu, optimizer, 4)(infeed)), started(infeed)
+    session.run(op)
+    weights = START - RATE * session.run(seen.dequeue()).cumsum(0)
+    np.testing.assert_allclose(weights, [expected("sgd", updates, 2) for updates in (1, 2)], atol=1e-5)

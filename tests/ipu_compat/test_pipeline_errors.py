@@ -154,11 +154,6 @@ def test_io_tiles_take_another_count_even_if_configured_late(ipu):
     assert len(programs[1].run().results()[0]) == 5
 
 
-def test_a_pipeline_inside_a_loop_is_refused(ipu):
-    with pytest.raises(NotImplementedError, match="repeat_count"):
-        ipu.loops.repeat(2, lambda: build(ipu, {}))
-
-
 def test_tensors_cannot_be_captured(ipu):
     outer, earlier = tf.constant(2.0), []
     for stages in ([lambda x: x * outer, identity], [lambda x: earlier.append(x * 2) or x, lambda x: x + earlier[0]]):

@@ -11,15 +11,11 @@ NEED_AN_IPU = [
     f"{IPU}.embedded_runtime.embedded_runtime_start",
     f"{IPU}.ops.embedded_runtime.embedded_runtime_call",
     f"{IPU}.ops.application_compile_op.experimental_application_compile_op",
-    f"{IPU}.ipu_multi_worker_strategy.IPUMultiWorkerStrategy",
-    f"{IPU}.ipu_session_run_hooks.IPULoggingTensorHook",
-    f"{IPU}.dataset_benchmark.dataset_benchmark",
     f"{IPU}.serving.export_single_step",
+    f"{IPU}.serving.export_pipeline",
     f"{IPU}.custom_ops.precompiled_user_op",
-    f"{POPLAR}.gen_poputil_ops.ipu_stateful_gradient_accumulate",
     f"{POPLAR}.gen_ipu_ops.ipu_event_trace",
     "pva.openReport",
-    "libpvti.createTraceChannel",
 ]
 
 
@@ -28,4 +24,3 @@ def test_each_imports_and_is_refused_by_name(ipu):
         refused = getattr(importlib.import_module(module), name)
         with pytest.raises(NotSupported, match=f"{name} is not supported"):
             refused(None)
-    assert not isinstance(object(), ipu.ipu_multi_worker_strategy.IPUMultiWorkerStrategy)

@@ -139,7 +139,7 @@ def test_straight_code_has_replicas_too(ipu):
 
 def test_what_replicas_cannot_do_is_refused(ipu):
     configure(ipu, 2)
-    infeed, loops = ipu.ipu_infeed_queue.IPUInfeedQueue(counting()), ipu.loops
+    infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(counting())
 
     def late_shard():
         ipu.replication_ops.replication_index()
@@ -147,13 +147,21 @@ def test_what_replicas_cannot_do_is_refused(ipu):
             pass
 
     for program, phrase in [
-        (lambda: loops.while_loop(lambda total: total < 9, lambda total, x: total + x, 0.0, infeed), "a condition"),
-        (lambda: loops.repeat(2, lambda: loops.repeat(2, lambda x: None, None, infeed)), "inside another"),
-        (lambda: tf.get_variable("w", []).assign(infeed._dequeue()), "differs between replicas"),
+        (lambda: tf.cond(tf.constant(True), infeed._dequeue, infeed._dequeue), "inside a tf.cond"),
         (late_shard, "already been built for 2"),
     ]:
         with pytest.raises(NotImplementedError, match=phrase):
             compiled(ipu, program)
+
+
+def test_straight_code_writes_only_what_the_replicas_agree_on(ipu):
+    configure(ipu, 2)
+    infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(tf.data.Dataset.from_tensor_slices([3.0, 3.0, 4.0, 5.0]))
+    op, session = compiled(ipu, lambda: tf.get_variable("w", []).assign(infeed._dequeue()).op), started(infeed)
+    session.run(op)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="differs between replicas"):
+        session.run(op)
+    assert session.run(tf.trainable_variables()) == [3]
 
 
 def test_an_op_that_counts_replicas_outside_a_computation_runs_on_one_ipu_only(ipu):
@@ -163,10 +171,3 @@ def test_an_op_that_counts_replicas_outside_a_computation_runs_on_one_ipu_only(i
     configure(ipu, 2)
     with pytest.raises(tf.errors.UnimplementedError, match="ipu_compiler.compile"):
         tf.Session().run(total)
-
-
-def test_batch_norm_over_several_replicas_is_refused(ipu):
-    configure(ipu, 4, **{"norms.experimental.distributed_batch_norm_replica_group_size": 2})
-    stages = [lambda x: tf.nn.fused_batch_norm(tf.fill([2, 1, 1, 1], x), [1.0], [0.0])[0], identity]
-    with pytest.raises(tf.errors.UnimplementedError, match="distributed_batch_norm_replica_group_size"):
-        Program(ipu, stages, 2, counting()).run()
