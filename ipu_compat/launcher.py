@@ -3,12 +3,15 @@
 import argparse
 import importlib.machinery
 import importlib.util
+import itertools
 import os
 import runpy
 import sys
-from typing import Sequence
+from pathlib import Path
+from typing import List, NoReturn, Sequence
 
 from ipu_compat import limits
+from ipu_compat.check.command import check
 from ipu_compat.installation import install
 
 
@@ -18,17 +21,23 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
-        parser.error("name the script to run")
-    if options.ipus is not None and options.ipus < 1:
-        parser.error(f"--ipus must be 1 or more, not {options.ipus}")
+        parser.error("name the script or folder to check" if options.check else "name the script to run")
+    for flag, count in [("--ipus", options.ipus), ("--batch-norm-replicas", options.batch_norm_replicas)]:
+        if count is not None and count < 1:
+            parser.error(f"{flag} must be 1 or more, not {count}")
+    if options.check:
+        _check(parser, command, options.module)
     program = command[0]
     if not (options.module or os.path.isfile(program) or os.path.isfile(os.path.join(program, "__main__.py"))):
         parser.error(f"there is no script {program!r}")
-    # `python -m` put the working folder first. Its modules must not be taken for TensorFlow's or ours.
-    own_folder = [sys.path.pop(0)] if sys.path[0] in ("", os.getcwd()) else []
-    sys.path.extend(own_folder)
+    sys.path.extend(_take_working_folder())
     sys.argv = list(command)
-    install(hardware_limits=options.hardware_limits, ipus=options.ipus)
+    install(
+        hardware_limits=options.hardware_limits,
+        ipus=options.ipus,
+        allow_recompute=options.allow_recompute,
+        batch_norm_replicas=options.batch_norm_replicas,
+    )
     _search_first(os.getcwd() if options.module else os.path.dirname(os.path.realpath(program)))
     if not options.module:
         runpy.run_path(program, run_name="__main__")
@@ -36,6 +45,21 @@ def main(arguments: Sequence[str]) -> None:
         parser.error(f"there is no module {program!r}")
     else:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
+
+
+def _check(parser: argparse.ArgumentParser, paths: Sequence[str], is_module: bool) -> NoReturn:
+    if is_module:
+        parser.error("--check takes the path of a module, without -m")
+    for path in itertools.filterfalse(os.path.exists, paths):
+        parser.error(f"there is no file or folder {path!r}")
+    if _take_working_folder() and Path(__file__).resolve().parents[1] == Path.cwd().resolve():
+        sys.path.append(os.getcwd())  # a clone of ours. Nothing may be imported from any other folder.
+    sys.exit(check([Path(path) for path in paths]))
+
+
+def _take_working_folder() -> List[str]:
+    """`python -m` put the working folder first. Its modules must not be taken for TensorFlow's or ours."""
+    return [sys.path.pop(0)] if sys.path[0] in ("", os.getcwd()) else []
 
 
 def _search_first(folder: str) -> None:
@@ -50,7 +74,7 @@ def _search_first(folder: str) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m ipu_compat",
-        usage=f"%(prog)s [{limits.FLAG}] [--ipus N] [-m] SCRIPT [ARGS...]",
+        usage="%(prog)s [OPTIONS] [-m] SCRIPT [ARGS...]\n       %(prog)s --check PATH [PATH...]",
         description="Run a script that was written for Graphcore's TensorFlow 1 on stock TensorFlow.",
         allow_abbrev=False,
     )
@@ -59,6 +83,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--ipus", type=int, metavar="N", help="the number of IPUs, for a script that configures after it has built"
+    )
+    parser.add_argument(
+        "--allow-recompute", action="store_true", default=None, help="such a script is going to set allow_recompute"
+    )
+    parser.add_argument(
+        "--batch-norm-replicas", type=int, metavar="N", help="it is going to pool batch norm over N replicas"
+    )
+    parser.add_argument(
+        "--check", action="store_true", help="run nothing, but list the Graphcore names in scripts, notebooks, folders"
     )
     parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT is the name of a module")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]", help="passed on unread")

@@ -9,6 +9,7 @@ from ipu_compat.vendor.estimators.spec import require_fields
 from pipestages.base.notices import report_once
 from pipestages.tfcompat import tf
 
+NO_ESTIMATOR = "tf.estimator.Estimator ends with TensorFlow 2.15. IPUEstimator takes the same model_fn."
 IS_STOCK = stock.BaseEstimator.__module__ != stock.__name__
 
 # What tf.estimator shares with tf.train.
@@ -77,7 +78,7 @@ def train_and_evaluate(estimator: Any, train_spec: TrainSpec, eval_spec: EvalSpe
 
 class Estimator:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise NotSupported("tf.estimator.Estimator ends with TensorFlow 2.15. IPUEstimator takes the same model_fn.")
+        raise NotSupported(NO_ESTIMATOR)
 
 
 EstimatorSpec: Any = tf.estimator.EstimatorSpec if IS_STOCK else _EstimatorSpec

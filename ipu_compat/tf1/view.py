@@ -40,12 +40,22 @@ class _MissingKeras(types.ModuleType):
         )
 
 
+def lost_symbols() -> List[Symbol]:
+    """What is supplied of the packages that this TensorFlow no longer has."""
+    lost = {**contrib.MODULES, **({} if estimator.IS_STOCK else estimator.MODULES)}
+    return [
+        Symbol((path,), name, Support.REFUSED, value, estimator.NO_ESTIMATOR)
+        if value is estimator.Estimator
+        else Symbol((path,), name, Support.SUPPORTED, value, "")
+        for path, names in lost.items()
+        for name, value in names.items()
+    ]
+
+
 def version_1(patches: Patches) -> View:
     """Build the view. TensorFlow's own modules keep their names, so that libraries see what they expect."""
     real = sys.modules["tensorflow"]
-    lost = {**contrib.MODULES, **({} if estimator.IS_STOCK else estimator.MODULES)}
-    symbols = [Symbol((path,), name, Support.SUPPORTED, lost[path][name], "") for path in lost for name in lost[path]]
-    importer.publish(symbols, {}, patches)
+    importer.publish(lost_symbols(), {}, patches)
     top = View("tensorflow", tf, contrib=real.contrib, **({} if estimator.IS_STOCK else {"estimator": real.estimator}))
     inner = {name: importlib.import_module(f"tensorflow.{name}") for name in ("python", "core", "compiler")}
     vars(top).update(inner, compat=View("tensorflow.compat", real.compat, v1=top))

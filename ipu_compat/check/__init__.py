@@ -1,0 +1,1 @@
+"""`python -m ipu_compat --check PATH`: the Graphcore names that a program uses, found without running it."""
