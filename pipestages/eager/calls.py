@@ -13,6 +13,7 @@ from pipestages.session import Session, session_config
 from pipestages.tfcompat import FunctionDef, tf, tracing_graph
 from pipestages.tfcompat.tracing_graph import TracingGraph
 
+_BRANCHING = ("If", "StatelessIf", "Case", "StatelessCase")
 _numbers = itertools.count()
 
 
@@ -116,7 +117,7 @@ def _definition(
 ) -> FunctionDef:
     definition = define({op: op.name for op in ops}, arguments, results)
     definition.signature.name = f"pipestages_step_{next(_numbers)}"
-    definition.attr["_noinline"].b = True  # a caller's rewrites and ordering must not reach into its loops
+    _shield(definition)
     always_run(definition, end.name)
     for index, tensor in enumerate(arguments):
         if tensor.dtype != tf.resource:
@@ -126,6 +127,16 @@ def _definition(
         if "_class" in node.attr and not groups.issuperset(node.attr["_class"].list.s):
             del node.attr["_class"]
     return definition
+
+
+def _shield(definition: FunctionDef) -> None:
+    """Keep a calling function's rewrites and ordering out of the loops. The call has rewrites of its own."""
+    definition.attr["_noinline"].b = True
+    definition.attr["_tf_data_function"].b = True  # the one mark for which Grappler leaves a function alone
+    # Its last pass still moves whatever only a conditional uses into the branch, even the op that enters a loop.
+    for node in definition.node_def:
+        if node.op in _BRANCHING:
+            node.input.extend(sorted({"^" + name.split(":")[0] for name in node.input if ":" in name} - {*node.input}))
 
 
 def _library(graph: tf.Graph, main: FunctionDef) -> List[FunctionDef]:

@@ -114,6 +114,7 @@ class PipelinedStep:
         """
         return self._run(x, None, {}, None).outputs
 
+    @tfcompat.without_autograph
     def _run(self, x: Any, targets: Any, keywords: Dict[str, Any], training: Optional[Training]) -> Result:
         if targets is not None and self._loss is None:
             raise UserError("This step has no loss, so it can only predict().")

@@ -1,6 +1,7 @@
 """Every difference between TensorFlow versions, and every use of TensorFlow's private names."""
 
 import contextlib
+import functools
 import importlib
 import sys
 import warnings
@@ -118,7 +119,21 @@ def is_eager_outside() -> bool:
 
 def with_autograph(function: Any) -> Callable[..., Any]:
     """`function` with Python's `if` and `for` on tensors converted, as in a `tf.function`."""
-    return importlib.import_module("tensorflow.python.autograph.impl.api").convert(recursive=True)(function)
+    api = importlib.import_module("tensorflow.python.autograph.impl.api")
+    converted = api.convert(recursive=True)(function)
+
+    @functools.wraps(converted)
+    def enabled(*arguments: Any, **keywords: Any) -> Any:
+        with api.ag_ctx.ControlStatusCtx(api.ag_ctx.Status.ENABLED):  # also under `without_autograph`
+            return converted(*arguments, **keywords)
+
+    return enabled
+
+
+def without_autograph(function: Any) -> Any:
+    """A decorator: a `tf.function` calls `function` as it is written."""
+    api = importlib.import_module("tensorflow.python.autograph.impl.api")
+    return api.do_not_convert()(function) if IS_TF1 else api.do_not_convert(function)
 
 
 def in_xla_computation() -> bool:

@@ -96,6 +96,7 @@ def relay(
 
         def begin(self, mode: str, batch: int, logs: Any = None) -> None:
             own = steps[mode]
+            own.ahead = own.ahead if batch else 0  # a callback may have ended the last epoch in mid-step
             total = self.total if own is main else validated()
             own.left, self.begun = max((total or 0) - batch, 0), None if own.ahead else batch // own.size
             if self.begun is not None:

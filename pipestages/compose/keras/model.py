@@ -3,6 +3,7 @@
 from typing import Any, Dict, List, Optional, Sequence
 
 from pipestages.compose.assignment import Assignment
+from pipestages.compose.keras import saving
 from pipestages.compose.keras.network import TracedModel
 from pipestages.compose.keras.planning import finest_division
 from pipestages.compose.keras.runs import Runner, Setting, require_count
@@ -22,7 +23,7 @@ from pipestages.tfcompat import nest
 class PipelinedModel:
     """Trains, evaluates and runs a Keras model as a pipeline, on the model's own weights and with Keras' own loops.
 
-    Whatever it does not define itself, such as `compile`, `save` and `summary`, is the model's.
+    Whatever it does not define itself, such as `compile` and `summary`, is the model's.
 
     Args:
         model: any Keras model; or a list of lists of layers, each list a stage.
@@ -240,6 +241,36 @@ class PipelinedModel:
             x: as for Keras' method.
         """
         return self._runner.on_batch(Mode.PREDICT, self._setting(), x)
+
+    def save(self, filepath: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Run Keras' `save`. An earlier file is replaced only once the new one is whole.
+
+        Args:
+            filepath: a local path, or an address such as `gs://bucket/model.keras`.
+            *arguments: as for Keras' method.
+            **keywords: as for Keras' method.
+        """
+        return saving.save(self.model.save, filepath, *arguments, **keywords)
+
+    def save_weights(self, filepath: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Run Keras' `save_weights`. An earlier file is replaced only once the new one is whole.
+
+        Args:
+            filepath: as for `save`.
+            *arguments: as for Keras' method.
+            **keywords: as for Keras' method.
+        """
+        return saving.save(self.model.save_weights, filepath, *arguments, **keywords)
+
+    def load_weights(self, filepath: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Run Keras' `load_weights`.
+
+        Args:
+            filepath: as for `save`.
+            *arguments: as for Keras' method.
+            **keywords: as for Keras' method.
+        """
+        return saving.load(self.model.load_weights, filepath, *arguments, **keywords)
 
     def _setting(self) -> Setting:
         if self._division is None:

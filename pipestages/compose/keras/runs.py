@@ -6,6 +6,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from pipestages.base.notices import report_once
 from pipestages.compose.keras.driving import Steps, relay
+from pipestages.compose.keras.saving import guarded
 from pipestages.compose.keras.stages import Division
 from pipestages.compose.keras.tasks import Mode, ModelTask
 from pipestages.compose.keras.versions import Keras
@@ -57,7 +58,7 @@ class Runner:
         validated = functools.partial(keras.validation_length, model, counts.get("validation_steps"))
         callback = relay(keras.api.callbacks.Callback, steps, make_list, validated)
         arguments = keras.loop_arguments(model, {**arguments, **counts, "callbacks": [callback]}, steps)
-        with keras.driven_by(model, steps):
+        with keras.driven_by(model, steps), guarded(keras.api, model, given if mode is Mode.FIT else ()):
             result = getattr(model, _METHODS[mode])(**arguments)
         return keras.history(model, callback.callbacks) if mode is Mode.FIT else result
 
@@ -105,7 +106,7 @@ class Runner:
     def _programs_for(self, mode: Mode, setting: Setting, expected: Optional[int]) -> Programs:
         model, options = self._model, setting.options
         made_from = [*setting, self._keras.compilation(model), getattr(model, "optimizer", None), *model.layers]
-        made_from += model.trainable_weights
+        made_from += model.trainable_weights if model.built else []
         if list(map(id, self._programs.get(mode, [[]])[0])) != list(map(id, made_from)):
             self._programs.pop(mode, None)  # its buffers go first
             task = ModelTask(self._keras, model, setting.division, mode).task(whole_batch=options.count is not None)
