@@ -19,12 +19,12 @@ from typing import Iterator, List, Optional
 from estimators.position import Position
 from pipestages.base.failures import RunFailed
 from pipestages.base.files import atomic_write, flush_to_disk, read_text
+from pipestages.base.lease import confirm_lease
 from pipestages.base.paths import AnyPath, PathLike, as_path
 from pipestages.base.values import whole_number
 from pipestages.errors import UserError
 from pipestages.run.storage.checkpoints import POINTER, RECORD
 from pipestages.run.storage.folder import FORMAT_VERSION, locked, write_json
-from pipestages.run.storage.lease import confirm_lease
 from pipestages.run.storage.reading import checkpoint_files, has_index, pointed_to
 from pipestages.run.storage.saving import writing
 from pipestages.tfcompat import tf

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import errno
 import os
 import shutil
 import tempfile
@@ -44,7 +45,7 @@ def read_text(path: PathLike, max_bytes: int = 1 << 30) -> str:
 def atomic_write(path: PathLike, mode: str = "w") -> Iterator[IO[Any]]:
     """Open a file that takes the place of `path` only once it is complete and on disk."""
     target: Any = as_path(path)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+    partial = partial_name(target)
     try:
         with partial.open(mode) if "b" in mode else partial.open(mode, encoding="utf-8", newline="") as file:
             yield file
@@ -55,9 +56,23 @@ def atomic_write(path: PathLike, mode: str = "w") -> Iterator[IO[Any]]:
             partial.unlink()
 
 
+def partial_name(target: AnyPath) -> AnyPath:
+    """A new, hidden name beside `target`, under which to write it."""
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+
+
+def remove_partial(target: AnyPath) -> None:
+    """Removes what killed writers of `target` have left. The caller holds a lock that keeps live ones out."""
+    for path in list(target.parent.glob(".*.partial")):
+        if path.name.rsplit(".", 2)[0] == f".{target.name}":
+            remove_folder(path)
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
 def flush_to_disk(path: AnyPath) -> None:
     """Make a local file or folder outlast a power cut. A store has done so when a file is closed."""
-    if isinstance(path, Path):
+    if isinstance(path, Path) and os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -77,7 +92,7 @@ def move_folder(source: Any, target: Any, last: str = "") -> None:
 
 
 @contextlib.contextmanager
-def written_locally(folder: PathLike) -> Iterator[Path]:
+def written_locally(folder: PathLike, last: str = "") -> Iterator[Path]:
     """A folder for code that writes only local files: itself, or one whose files go to `folder` after the block."""
     target = as_path(folder)
     if isinstance(target, Path):
@@ -85,10 +100,49 @@ def written_locally(folder: PathLike) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="pipestages-") as scratch:
         yield Path(scratch)
-        for name in files_under(Path(scratch)):
+        for name in sorted(files_under(Path(scratch)), key=last.__eq__):
             (target / name).parent.mkdir()
             with atomic_write(target / name, "wb") as writer, Path(scratch, name).open("rb") as reader:
                 shutil.copyfileobj(reader, writer, 1 << 24)
+
+
+@contextlib.contextmanager
+def written_aside(target: AnyPath) -> Iterator[Path]:
+    """A local path for a library that writes in place. After the block it replaces `target`, in one step.
+
+    Any files that the library puts beside it go first. An `OSError` is about `target`.
+    """
+    try:
+        if isinstance(target, Path):
+            with _beside(target) as scratch:
+                yield scratch / target.name
+        else:
+            with written_locally(target.parent, last=target.name) as scratch:
+                yield scratch / target.name
+    except OSError as error:
+        if not error.errno:
+            raise
+        reason = error.strerror if error.errno in (errno.EIO, errno.EBUSY) else os.strerror(error.errno)
+        raise OSError(error.errno, reason, str(target)) from error
+
+
+@contextlib.contextmanager
+def _beside(target: Path) -> Iterator[Path]:
+    """As writing in place would, this follows a link and keeps a file's permissions."""
+    real = target.resolve()
+    scratch = Path(str(partial_name(real)))
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        for name in sorted(files_under(scratch), key=target.name.__eq__):
+            place = real if name == target.name else target.parent / name
+            place.parent.mkdir(parents=True, exist_ok=True)
+            if place.is_file():
+                shutil.copymode(place, scratch / name)
+            flush_to_disk(scratch / name)
+            (scratch / name).replace(place)
+    finally:
+        remove_folder(scratch)
 
 
 def bundled_configs() -> Path:

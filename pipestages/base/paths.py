@@ -22,6 +22,7 @@ PathLike = Union[str, Path, RemotePath]
 
 _ADDRESS = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(//?)(.*)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
+_PATTERN_CHARACTER = re.compile(r"[*?[\\]")
 
 
 def as_path(source: Union[PathLike, bytes]) -> AnyPath:
@@ -51,6 +52,11 @@ def as_path(source: Union[PathLike, bytes]) -> AnyPath:
 def path_text(source: str) -> str:
     """`source` with an address checked and in its plain spelling. A local path stays as it was typed."""
     return str(as_path(source)) if _ADDRESS.fullmatch(source) else source
+
+
+def looks_like_pattern(path: AnyPath) -> bool:
+    """Whether TensorFlow would take `path` for a pattern that does not match `path` itself."""
+    return bool(_PATTERN_CHARACTER.search(str(path)))
 
 
 def matching(pattern: PathLike) -> List[AnyPath]:

@@ -10,10 +10,10 @@ from pytest import approx
 
 from estimators.model_dir import ModelDir, read_position
 from estimators.position import Position
+from pipestages.base import lease
 from pipestages.base.failures import RunFailed
 from pipestages.base.paths import as_path, files_under
 from pipestages.errors import UserError
-from pipestages.run.storage import lease
 from pipestages.run.storage.reading import read_weights
 from pipestages.tfcompat import tf
 from tests.estimators import job

@@ -8,11 +8,12 @@ import threading
 import numpy as np
 import pytest
 
+from pipestages.base import lease
 from pipestages.base.files import open_bytes
 from pipestages.base.paths import as_path, copy_file, files_under
 from pipestages.cli.main import main
 from pipestages.errors import UserError
-from pipestages.run.storage import folder, lease
+from pipestages.run.storage import folder
 from pipestages.run.storage.checkpoints import Checkpoints, read_checkpoint
 from pipestages.run.storage.history import read_history
 from pipestages.run.storage.reading import read_weights, saved_config

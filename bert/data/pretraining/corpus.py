@@ -1,7 +1,6 @@
 """Plain text for pre-training: a sentence on each line, and a blank line between documents."""
 
 import itertools
-import uuid
 from typing import Dict, Iterable, Iterator, List, Optional, Sequence
 
 import numpy as np
@@ -13,7 +12,7 @@ from bert.data.pretraining.records import write_examples
 from bert.data.shape import SPECIAL_SLOTS, Shape
 from bert.data.source import Arrays, Source
 from bert.data.tokenizer import Tokenizer
-from pipestages.base.files import move_folder
+from pipestages.base.files import move_folder, partial_name
 from pipestages.base.lines import read_lines
 from pipestages.base.notices import report_once
 from pipestages.base.paths import PathLike, as_path, remove_folder
@@ -76,7 +75,7 @@ def write_pretraining_records(
         raise UserError(f"The held-out fraction is {held_out}, but must be at least 0 and less than 1.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is in use. Name a new or empty folder, so that no older records mix with these.")
-    partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
+    partial = partial_name(folder)
     counts = dict.fromkeys(["held-out", "train"] if held_out else ["train"], 0)
     try:
         partial.mkdir(parents=True)

@@ -20,9 +20,9 @@ from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 import pipestages
 from pipestages.base.files import atomic_write, flush_to_disk, move_folder
+from pipestages.base.lease import confirm_lease
 from pipestages.base.paths import AnyPath, as_path, files_under, remove_folder
 from pipestages.errors import UserError
-from pipestages.run.storage.lease import confirm_lease
 
 FORMAT_VERSION = 1
 POINTER = "checkpoint"

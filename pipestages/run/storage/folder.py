@@ -1,18 +1,15 @@
 """A run's output folder: its lock and its results file."""
 
-import contextlib
-import fcntl
 import json
 import math
 import re
 from pathlib import Path
-from typing import Any, Callable, ContextManager, Dict, Iterator, Mapping, Optional
+from typing import Any, Callable, ContextManager, Dict, Mapping, Optional
 
 from pipestages.base.files import atomic_write, written_locally
+from pipestages.base.locks import exclusive
 from pipestages.base.paths import AnyPath
-from pipestages.base.remote import RemotePath
 from pipestages.errors import UserError
-from pipestages.run.storage.lease import leased
 
 RESULTS = "results.json"
 FORMAT_VERSION = 1
@@ -20,34 +17,12 @@ _LOCK = ".lock"
 _RUN_COMMANDS = ("train", "eval", "predict")
 
 
-@contextlib.contextmanager
-def locked(folder: AnyPath, setting: str = "--output") -> Iterator[None]:
+def locked(folder: AnyPath, setting: str = "--output") -> ContextManager[None]:
     """Makes `folder` and keeps other runs out of it, until the block or the process ends. `setting` named it."""
     unset = re.search(r"\$\{?([A-Za-z_]\w*)", str(folder))
     if unset and not folder.is_dir():
         raise UserError(f"The output folder is {folder}, but ${unset.group(1)} is not set. Set it, or give {setting}.")
-    with contextlib.ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_lock(folder))
-        except BlockingIOError:
-            raise UserError(f"Another run is writing to {folder}. Wait for it, or choose another {setting}.") from None
-        except OSError as error:
-            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-            raise UserError(f"Cannot write to the folder {folder}: {reason}. Choose another {setting}.") from None
-        yield
-
-
-@contextlib.contextmanager
-def _lock(folder: AnyPath) -> Iterator[None]:
-    if isinstance(folder, RemotePath):
-        with leased(folder):
-            (folder / _LOCK).write_bytes(b"")
-            yield
-    else:
-        with (folder / _LOCK).open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield
+    return exclusive(folder / _LOCK, folder, setting, stays=True)
 
 
 def claimed(folder: AnyPath, *patterns: str) -> ContextManager[None]:

@@ -10,14 +10,13 @@ import numpy as np
 from google.protobuf import text_format
 
 from pipestages.base.files import read_text
-from pipestages.base.paths import AnyPath, PathLike, as_path, copy_file
+from pipestages.base.paths import AnyPath, PathLike, as_path, copy_file, looks_like_pattern
 from pipestages.base.text import shorten
 from pipestages.errors import UserError
 from pipestages.run.storage.checkpoints import POINTER, RECORD, Checkpoint, Checkpoints, read_checkpoint
 from pipestages.tfcompat import tf
 
 _FILE_ENDING = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
-_PATTERN_CHARACTER = re.compile(r"[*?[\\]")
 
 
 def checkpoint_in(folder: AnyPath) -> Optional[Checkpoint]:
@@ -60,7 +59,7 @@ def literal_prefix(prefix: PathLike) -> Iterator[str]:
     like a pattern is linked into a temporary folder, or from a store copied there.
     """
     path = as_path(prefix)
-    if not _PATTERN_CHARACTER.search(str(path)):
+    if not looks_like_pattern(path):
         yield str(path)
         return
     with tempfile.TemporaryDirectory(prefix="pipestages-") as scratch:

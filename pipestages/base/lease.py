@@ -1,4 +1,4 @@
-"""A lock on a folder in a store, which has neither `flock` nor a way to make a file only if it is absent.
+"""A lock in a store, which has neither `flock` nor a way to make a file only if it is absent.
 
 Each run writes a claim of its own, and only then looks for others, so of two runs at least one sees the other. A live
 run keeps rewriting its claim. One that stays the same was left by a killed run, and is removed. No clocks are compared.
@@ -11,32 +11,31 @@ import logging
 import threading
 import time
 import uuid
-from typing import Dict, Iterator, Optional
+from typing import Iterator, Optional, Set
 
 from pipestages.base.paths import AnyPath
 
 RENEWAL_SECONDS = 5.0
 EXPIRY_SECONDS = 30.0
-_PREFIX = ".lock-"
 
-_claims: Dict[AnyPath, AnyPath] = {}  # this process's, by folder
+_claims: Set[AnyPath] = set()  # this process's
 _logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def leased(folder: AnyPath) -> Iterator[None]:
-    """Holds `folder` for the block. Raises BlockingIOError, as `flock` does, if a live run has it."""
-    claim, released = folder / f"{_PREFIX}{uuid.uuid4().hex}", threading.Event()
+def leased(lock: AnyPath) -> Iterator[None]:
+    """Holds `lock` for the block. Raises BlockingIOError, as `flock` does, if a live run has it."""
+    claim, released = lock.with_name(f"{lock.name}-{uuid.uuid4().hex}"), threading.Event()
     claim.write_bytes(b"0")
     renewal = threading.Thread(target=_renew, args=(claim, released), daemon=True)
     renewal.start()
     try:
-        _outlast_others(claim)
-        _claims[folder] = claim
+        _outlast_others(lock, claim)
+        _claims.add(claim)
         try:
             yield
         finally:
-            del _claims[folder]
+            _claims.remove(claim)
     finally:
         released.set()
         renewal.join()
@@ -46,7 +45,7 @@ def leased(folder: AnyPath) -> Iterator[None]:
 
 def confirm_lease(folder: AnyPath) -> None:
     """Before a change to stored weights: fails if this process stood still for so long that it lost the folder."""
-    if folder in _claims and not _claims[folder].exists():
+    if any(claim.parent == folder and not claim.exists() for claim in list(_claims)):
         raise OSError(errno.EBUSY, "another run has taken the folder over")
 
 
@@ -60,8 +59,8 @@ def _renew(claim: AnyPath, released: threading.Event) -> None:
             claim.write_bytes(str(count).encode())
 
 
-def _outlast_others(claim: AnyPath) -> None:
-    others = {other: _content(other) for other in claim.parent.glob(f"{_PREFIX}*") if other != claim}
+def _outlast_others(lock: AnyPath, claim: AnyPath) -> None:
+    others = {other: _content(other) for other in lock.parent.glob(f"{lock.name}-*") if other != claim}
     if others:
         _logger.info(
             "%s is locked. Waiting up to %g seconds to see if that run is alive.", claim.parent, EXPIRY_SECONDS
