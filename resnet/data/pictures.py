@@ -25,6 +25,7 @@ _FORMATS = tuple(name for name in _KNOWN if name in Image.registered_extensions(
 SUFFIXES = tuple(suffix for name in _FORMATS for suffix in _KNOWN[name].split())
 FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # In the order of Pillow's numbers.
 _MAX_BYTES_TO_MEND = 1 << 28
+_MAX_ASPECT = 64
 _TURNS = getattr(Image, "Transpose", Image)  # The last Pillow for Python 3.6 has no such enum.
 _UPRIGHT = {
     2: _TURNS.FLIP_LEFT_RIGHT,
@@ -94,3 +95,15 @@ def as_picture(image: Any, channels: int) -> Image.Image:
 def resized(picture: Image.Image, size: int, box: Any = None, resample: str = "bilinear") -> np.ndarray:
     """The part `box` (left, top, right, bottom) of a picture, as uint8 [size, size, channels]."""
     return np.asarray(picture.resize((size, size), FILTERS.index(resample), box)).reshape(size, size, -1)
+
+
+def scaled_middle(picture: Image.Image, short: int, size: int, resample: str) -> np.ndarray:
+    """The middle of a picture whose short side is first scaled to `short`, pixel for pixel as transformers takes it."""
+    least = min(picture.size)
+    # The ends of a thin strip would take gigabytes when scaled, and are far from its middle.
+    left, top = (max(0, side - _MAX_ASPECT * least) // 2 for side in picture.size)
+    if left or top:
+        picture = picture.crop((left, top, picture.width - left, picture.height - top))
+    across, down = (int(short * side / least) for side in picture.size)
+    left, top = (across - size) // 2, (down - size) // 2
+    return np.asarray(picture.resize((across, down), FILTERS.index(resample)))[top : top + size, left : left + size]

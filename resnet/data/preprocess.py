@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Optional, Sequence, Tuple, Union
 
 import numpy as np
+from PIL import Image
 
-from resnet.data.pictures import as_picture, resized
+from resnet.data.pictures import as_picture, resized, scaled_middle
 from resnet.data.source import Images
 
 Random = np.random.RandomState  # Unlike NumPy's newer generators, it promises the same draws in every release.
@@ -65,7 +66,7 @@ class Crops:
         for index, image in enumerate(images):
             picture = as_picture(image, 3)
             if random is None:
-                crops[index] = resized(picture, self.size, self._middle(*picture.size), self.resample or "bilinear")
+                crops[index] = self._middle(picture)
             else:
                 crop = resized(picture, self.size, _random_box(*picture.size, random))
                 crops[index] = crop[:, ::-1] if self.flip and random.rand() < 0.5 else crop
@@ -78,17 +79,11 @@ class Crops:
     def _row(self, fractions: Sequence[float]) -> np.ndarray:
         return np.resize(255 * np.array(fractions), self.size * 3).astype(np.float32)
 
-    def _middle(self, width: int, height: int) -> Box:
-        if self.crop_pct is None:
-            return _middle_box(width, height)
-        if self.crop_pct == WHOLE:
-            return 0, 0, width, height
-        # As transformers does, this takes whole pixels of an image that is scaled to whole pixels.
-        short, least = int(self.size / float(self.crop_pct)), min(width, height)
-        across, down = int(short * width / least), int(short * height / least)
-        left, top = (across - self.size) // 2, (down - self.size) // 2
-        right, bottom = left + self.size, top + self.size
-        return left * width / across, top * height / down, right * width / across, bottom * height / down
+    def _middle(self, picture: Image.Image) -> np.ndarray:
+        resample = self.resample or "bilinear"
+        if self.crop_pct is None or self.crop_pct == WHOLE:
+            return resized(picture, self.size, None if self.crop_pct else _middle_box(*picture.size), resample)
+        return scaled_middle(picture, int(self.size / float(self.crop_pct)), self.size, resample)
 
 
 Preprocess = Union[WholeImages, Crops]

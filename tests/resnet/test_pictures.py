@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from pipestages.errors import UserError
-from resnet.data.pictures import as_picture, decode
+from resnet.data.pictures import as_picture, decode, scaled_middle
 from tests.resnet.helpers import encoded, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, about the metadata
@@ -103,3 +103,9 @@ def test_further_frames_are_left_out_with_a_notice(caplog):
     pages = encoded(PIXELS, "TIFF", save_all=True, append_images=[Image.fromarray(255 - PIXELS)])
     np.testing.assert_array_equal(shown(pages), PIXELS)
     assert "only the first frame" in caplog.text
+
+
+def test_a_thin_strip_keeps_its_middle():
+    strip = np.zeros((2, 100_000, 3), np.uint8)
+    strip[:, 49_990:50_010] = 255
+    assert (scaled_middle(Image.fromarray(strip), 256, 224, "bicubic") == np.full((224, 224, 3), 255)).all()
