@@ -21,7 +21,7 @@ def redirect(view: ModuleType, patches: Patches) -> None:
     def import_for_scripts(
         name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
     ) -> Any:
-        if level or name.partition(".")[0] != "tensorflow" or not _is_script(globals):
+        if level or name.partition(".")[0] != "tensorflow" or not is_script(globals):
             return plain_import(name, globals, locals, fromlist, level)
         module = _find(view, name.split(".")[1:]) or plain_import(name, globals, locals, fromlist, level)
         return module if fromlist else view
@@ -38,7 +38,7 @@ def _find(view: ModuleType, path: Sequence[str]) -> Optional[ModuleType]:
     return found if isinstance(found, ModuleType) else None
 
 
-def _is_script(namespace: Optional[Mapping[str, Any]]) -> bool:
+def is_script(namespace: Optional[Mapping[str, Any]]) -> bool:
     """An installed package was installed for this TensorFlow, unless it is the program that is being run."""
     if not namespace:
         return False

@@ -185,7 +185,7 @@ def pipeline(
         inputs=() if inputs is None else tuple(inputs) if isinstance(inputs, (list, tuple)) else (inputs,),
         infeed=infeed_queue,
         hints=_checked_hints(hints, len(stages)),
-        outputs=_checked_outputs(outputs, training),
+        outputs=checked_outputs(outputs, training),
         training=training,
         schedule=_schedule(pipeline_schedule, serialized),
         recomputation=spec.Recomputation(
@@ -261,7 +261,7 @@ def _checked_hints(hints: Dict[str, Any], stages: int) -> Dict[str, Any]:
     return given
 
 
-def _checked_outputs(outputs: spec.Outputs, training: Optional[spec.TrainingSpec]) -> spec.Outputs:
+def checked_outputs(outputs: spec.Outputs, training: Optional[spec.TrainingSpec]) -> spec.Outputs:
     if (outputs.mask or outputs.loss_only) and not (training and training.optimizer_function):
         raise ValueError("An optimizer_function must be provided for outfeed_loss or outfeed_mask.")
     if outputs.mask and outputs.loss_only:
