@@ -4,23 +4,25 @@ import contextlib
 import dataclasses
 from typing import Any, Iterator
 
-from pipestages.base.notices import report_once
 from pipestages.core.spec import PipelineSpec, StageFunction
 from pipestages.graph.effects import nodes_within
+from pipestages.graphcore.losses import LeftLosses
 from pipestages.portability.finding import listed, refuse
 from pipestages.portability.values import output_findings, write_finding
 from pipestages.tfcompat import tf
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter", "ResourceStridedSlice")
-_LOSSES = (tf.GraphKeys.LOSSES, tf.GraphKeys.REGULARIZATION_LOSSES)
 
 
 def with_watched_stages(spec: PipelineSpec) -> PipelineSpec:
-    stages = tuple(
-        dataclasses.replace(stage, functions=tuple(_watched(spec, number, function) for function in stage.functions))
-        for number, stage in enumerate(spec.stages)
-    )
-    return dataclasses.replace(spec, stages=stages)
+    losses, stages, training = LeftLosses(), [], spec.training
+    for number, stage in enumerate(spec.stages):
+        functions = (losses.watched(f"stage {number}", _watched(spec, number, one)) for one in stage.functions)
+        stages.append(dataclasses.replace(stage, functions=tuple(functions)))
+    if training and training.optimizer_function:
+        watched = losses.watched("the optimizer_function", training.optimizer_function)
+        training = dataclasses.replace(training, optimizer_function=watched)
+    return dataclasses.replace(spec, stages=tuple(stages), training=training)
 
 
 @contextlib.contextmanager
@@ -44,19 +46,9 @@ def _watched(spec: PipelineSpec, number: int, function: StageFunction) -> StageF
     title, is_last = f"stage {number}", number == len(spec.stages) - 1
 
     def stage(*arguments: Any, **keywords: Any) -> Any:
-        losses = _count_losses()
         with refusing_writes(title):
             outputs = function(*arguments, **keywords)
         refuse(output_findings(spec, title, is_last, outputs))
-        if not is_last and _count_losses() > losses:
-            report_once(
-                f"Stage {number} adds to a collection of losses, which on IPUs no later stage sees. They count only if "
-                "the stage returns them."
-            )
         return outputs
 
     return stage
-
-
-def _count_losses() -> int:
-    return sum(len(tf.get_collection(key)) for key in _LOSSES)

@@ -68,8 +68,8 @@ def _collection_finding(title: str, key: str, entries: str) -> Finding:
     return Finding(
         "collection",
         f"In {title}: {entries} came from an earlier stage, through the collection {key!r}. On IPUs a stage sees only "
-        "its own entries, and the others are silently missing. Return their sum from stage to stage.",
-        refused=False,
+        "its own entries. Return their sum from stage to stage.",
+        refused=key in (tf.GraphKeys.LOSSES, tf.GraphKeys.REGULARIZATION_LOSSES),
     )
 
 

@@ -139,14 +139,28 @@ def test_the_vendors_own_cross_replica_optimizer_is_accepted(install):
     assert_close(Program(replicas=2, optimizer_function=optimizer_function).run()[0], plain_loop(replicas=2)[0])
 
 
-def test_a_loss_that_later_stages_cannot_see_is_reported(install, caplog):
-    def regularized(rate, x):
+@pytest.mark.parametrize("reader", ["stage 1", "the optimizer_function", None])
+def test_a_sum_of_losses_that_would_lack_an_earlier_stages_is_refused(install, reader):
+    def penalised(rate, x):
         tf.losses.add_loss(tf.reduce_sum(x))
         return first(rate, x)
 
+    def total(loss, place):
+        return tf.add_n([loss, *tf.losses.get_losses()]) if place == reader else loss
+
+    def summing(*arguments):
+        rate, loss = last(*arguments)
+        return rate, total(loss, "stage 1")
+
+    def build():
+        return Program([penalised, summing], optimizer_function=lambda r, x: sgd(r, total(x, "the optimizer_function")))
+
     install()
-    Program([regularized, last])
-    assert "Stage 0 adds to a collection of losses" in caplog.text
+    if reader is None:
+        assert_close(build().run()[0], plain_loop()[0])
+    else:
+        with pytest.raises(UserError, match=f"In {reader}: the collection 'losses' .* lacks what stage 0 added"):
+            build()
 
 
 def test_replicas_cannot_each_decide_to_skip_a_step(install):

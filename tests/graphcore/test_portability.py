@@ -172,10 +172,10 @@ REFUSED = [
     ("host_op", "PyFunc", lambda: inference(lambda x: tf.reshape(tf.py_func(abs, [x], tf.float32), [2]), same)),
     ("dtype", "Cast", lambda: inference(lambda x: tf.cast(x, tf.float64), lambda x: tf.cast(x, tf.float32))),
     ("unbounded_loop", "maximum_iterations", loop),
-]
-DIFFERENT = [
     ("collection", "regularization_losses", regularized),
     ("collection", "'losses'", lambda: with_last(lambda hidden: hidden + tf.losses.get_total_loss(), penalised)),
+]
+DIFFERENT = [
     ("count", "multiple of 2", lambda: Program([same, same], tf.constant(2), **INFERENCE)),
     ("random", "stage 0", lambda: inference(lambda x: tf.nn.dropout(x, rate=0.5), same)),
     ("check", "CheckNumerics", lambda: inference(same, lambda x: tf.check_numerics(x, "bad"))),
