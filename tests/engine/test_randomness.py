@@ -97,6 +97,17 @@ def test_initial_weights_do_not_depend_on_the_cuts():
     assert initial([first, second]) == initial([lambda x: second(first(x))])
 
 
+@pytest.mark.skipif(not hasattr(tf.raw_ops, "StatelessRandomGammaV2"), reason="these have no stateless forms yet")
+def test_gamma_and_poisson_draws_continue_after_a_restart():
+    stages = [lambda: tf.stack([tf.random.gamma([500], [2.0, 50.0]), tf.random.poisson([2.0, 50.0], [500])]), same]
+    values = drawn(stages=stages)
+    np.testing.assert_allclose([values.mean((0, 2)), values.var((0, 2))], np.broadcast_to([2, 50], (2, 2, 2)), rtol=0.2)
+    assert len(np.unique(values[:, 0, 0])) == 8
+    np.testing.assert_array_equal(drawn(stages=stages, steps=1, first_step=1), values[2:])
+
+
 def test_an_op_that_cannot_be_seeded_is_reported(caplog):
-    run_once([lambda: tf.random.gamma([], 1.0)], 1)
-    assert "RandomGamma in stage 0" in caplog.text
+    run_once(
+        [lambda: tf.raw_ops.ParameterizedTruncatedNormal(shape=[1], means=0.0, stdevs=1.0, minvals=0.0, maxvals=1.0)], 1
+    )
+    assert "ParameterizedTruncatedNormal in stage 0" in caplog.text

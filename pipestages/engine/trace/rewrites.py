@@ -8,6 +8,8 @@ from pipestages.engine.trace.tracer import Trace
 from pipestages.graph.effects import EffectFinder, chosen_seeds, variable_of
 from pipestages.tfcompat import tf
 
+_OTHER_DISTRIBUTIONS = {"RandomGamma": "StatelessRandomGammaV2", "RandomPoissonV2": "StatelessRandomPoisson"}
+
 
 def simplify(trace: Trace, effects: EffectFinder) -> None:
     origins = trace.origins
@@ -19,7 +21,8 @@ def simplify(trace: Trace, effects: EffectFinder) -> None:
     written = {op.inputs[index] for op in in_stages for index in effects.of(op).writes}
     for op in in_stages:
         with tf.device("" if "_class" in op.node_def.attr else op.device):  # a lookup need not stay beside its table
-            outputs = _from_static_shapes(op) or _gather_from_value(op, written) or _shuffle_by_sorting(op)
+            outputs = _from_static_shapes(op) or _gather_from_value(op, written)
+            outputs = outputs or _shuffle_by_sorting(op) or _from_a_drawn_seed(op)
         for old, new in zip(op.outputs, outputs or ()):
             _adopt(new.op, op, trace)
             new.set_shape(old.shape)
@@ -66,6 +69,19 @@ def _shuffle_by_sorting(op: tf.Operation) -> Optional[List[tf.Tensor]]:
     seed, seed2 = chosen_seeds(op)
     keys = tf.raw_ops.RandomUniform(shape=tf.shape(op.inputs[0])[:1], dtype=tf.float64, seed=seed, seed2=seed2)
     return [tf.gather(op.inputs[0], tf.argsort(keys))]
+
+
+def _from_a_drawn_seed(op: tf.Operation) -> Optional[List[tf.Tensor]]:
+    """These have a stateless form, but with other inputs. Its seed is a uniform draw, which the lowering seeds."""
+    stateless = getattr(tf.raw_ops, _OTHER_DISTRIBUTIONS.get(op.type, ""), None)
+    if stateless is None:
+        return None
+    (seed, seed2), (samples, parameter) = chosen_seeds(op), op.inputs
+    bounds = {"minval": tf.constant(0, tf.int64), "maxval": tf.constant(1 << 62, tf.int64)}
+    drawn = tf.raw_ops.RandomUniformInt(shape=[2], seed=seed, seed2=seed2, **bounds)
+    shape = tf.concat([samples, tf.shape(parameter, out_type=samples.dtype)], 0)
+    more = {"lam": parameter, "dtype": op.outputs[0].dtype} if "Poisson" in op.type else {"alpha": parameter}
+    return [stateless(shape=shape, seed=drawn, **more)]
 
 
 def _adopt(new: tf.Operation, old: tf.Operation, trace: Trace) -> None:
