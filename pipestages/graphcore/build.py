@@ -8,7 +8,7 @@ from pipestages.core.spec import ALL_DEVICES, PipelineSpec
 from pipestages.errors import UserError
 from pipestages.graphcore import sdk, system
 from pipestages.graphcore.one_stage import with_two_stages
-from pipestages.graphcore.ops import tracing
+from pipestages.graphcore.ops import Tracing, tracing
 from pipestages.graphcore.outputs import output_keywords
 from pipestages.graphcore.stages import with_watched_stages
 from pipestages.graphcore.sums import with_summable_outputs
@@ -32,7 +32,7 @@ def build_pipeline(spec: PipelineSpec) -> tf.Operation:
     _check_release(spec)
     spec = with_two_stages(with_summable_outputs(with_watched_stages(spec)))
     ordinal = _device_ordinal(spec)
-    with tracing(spec.replicas) as pipeline:
+    with tracing(Tracing(spec.replicas)) as pipeline:
         keywords = sdk.accepted(
             sdk.get("pipeline"),
             {**_layout(spec), **_hints(spec), **training_keywords(spec, pipeline), **output_keywords(spec, ordinal)},

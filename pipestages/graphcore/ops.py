@@ -1,12 +1,11 @@
 """The cross-replica ops and the recomputation checkpoint, on the vendor's build."""
 
-import contextlib
-import threading
 from dataclasses import dataclass
-from typing import Any, Iterator, List, Optional
+from typing import Any, List, Optional
 
 from pipestages import tfcompat
 from pipestages.base.notices import report_once
+from pipestages.core.trace_scope import TraceScope
 from pipestages.graphcore import sdk
 from pipestages.tfcompat import nest, tf
 
@@ -19,22 +18,8 @@ class Tracing:
     joined: bool = False
 
 
-_current = threading.local()
-
-
-def current_tracing() -> Optional[Tracing]:
-    return getattr(_current, "tracing", None)
-
-
-@contextlib.contextmanager
-def tracing(replicas: int) -> Iterator[Tracing]:
-    if current_tracing() is not None:
-        raise ValueError("A pipeline cannot be built inside another pipeline's stage.")
-    _current.tracing = Tracing(replicas)
-    try:
-        yield _current.tracing
-    finally:
-        _current.tracing = None
+_scope: TraceScope[Tracing] = TraceScope()
+current_tracing, tracing = _scope.current, _scope.entered
 
 
 def cross_replica_sum(x: tf.Tensor, group_size: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:

@@ -1,12 +1,11 @@
 """Marks: identity ops that tell the engine where a stage, a checkpoint or a collective is. Also the trace's context."""
 
-import contextlib
 import enum
-import threading
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, List, NamedTuple, Optional, Tuple
 
 from pipestages import tfcompat
+from pipestages.core.trace_scope import TraceScope
 from pipestages.tfcompat import nest, tf
 
 ATTRIBUTE = "_pipestages_mark"
@@ -60,22 +59,8 @@ class TraceContext:
     keeps_rows: bool = False
 
 
-_tracing = threading.local()
-
-
-def current_trace() -> Optional[TraceContext]:
-    return getattr(_tracing, "context", None)
-
-
-@contextlib.contextmanager
-def tracing(context: TraceContext) -> Iterator[None]:
-    if current_trace() is not None:
-        raise ValueError("A pipeline cannot be built inside another pipeline's stage.")
-    _tracing.context = context
-    try:
-        yield
-    finally:
-        _tracing.context = None
+_scope: TraceScope[TraceContext] = TraceScope()
+current_trace, tracing = _scope.current, _scope.entered
 
 
 def mark(tensor: tf.Tensor, meaning: Meaning, number: int = 0, name: Optional[str] = None) -> tf.Tensor:
