@@ -13,6 +13,7 @@ from ipu_compat.emulation import devices, system
 from ipu_compat.emulation.attempts import Attempt
 from ipu_compat.emulation.replica_values import ReplicaValues
 from ipu_compat.emulation.sessions import Check, before_running, ops_of
+from ipu_compat.emulation.statements import Statements
 from ipu_compat.symbols import NotSupported
 from pipestages import engine
 from pipestages.base.notices import report_once
@@ -48,6 +49,7 @@ class Computation:
         self.loops: List[Iteration] = []
         self.attempts: List[Attempt] = []
         self.replica_values = ReplicaValues()
+        self.statements = Statements(self.graph)
         self.is_on_host = self.is_in_stage = False
 
     @property

@@ -154,3 +154,14 @@ def test_replicated_loops_nest(ipu):
     total, session = compiled(ipu, lambda: ipu.loops.repeat(2, epoch, 0.0)), started(infeed)
     assert session.run(total) == [30]
     assert_array_equal(session.run(outfeed.dequeue()), [[[6, 9], [30, 36]], [[7.5, 7.5], [33, 33]]])
+
+
+def test_the_gradient_of_a_replicated_loop_is_refused_and_not_left_out(ipu):
+    configure(ipu, 2)
+
+    def program():
+        inner, outer = tf.get_variable("inner", initializer=2.0), tf.get_variable("outer", initializer=3.0)
+        return tf.gradients(outer * ipu.loops.repeat(2, lambda x: x * inner, 1.0), [inner, outer])
+
+    with pytest.raises(LookupError, match="loops.repeat has no gradient"):
+        compiled(ipu, program)

@@ -261,3 +261,17 @@ def test_an_accumulated_update_may_enqueue(ipu):
     session.run(op)
     weights = START - RATE * session.run(seen.dequeue()).cumsum(0)
     np.testing.assert_allclose(weights, [expected("sgd", updates, 2) for updates in (1, 2)], atol=1e-5)
+
+
+def test_accumulation_in_tensorflows_own_loop(ipu):
+    def program(infeed):
+        def body(index):
+            optimizer = ipu.optimizers.GradientAccumulationOptimizerV2(INNER["momentum"](), 3)
+            with tf.control_dependencies([index]):
+                update = optimizer.minimize(loss_of(infeed._dequeue()))
+            with tf.control_dependencies([update]):
+                return index + 1
+
+        return tf.while_loop(lambda index: index < 6, body, [0], parallel_iterations=1)
+
+    np.testing.assert_allclose(train(ipu, program)["weight"], expected("momentum", 4, 3), atol=1e-5)
