@@ -13,7 +13,13 @@ from pipestages.base import values
 from pipestages.base.failures import Ended, RunFailed, exit_status
 from pipestages.cli import console
 from pipestages.cli.bench.arguments import add_bench_command
-from pipestages.cli.launch.arguments import CLUSTER_COMMANDS, add_cluster_arguments, add_launch_command, cluster_options
+from pipestages.cli.launch.arguments import (
+    CLUSTER_COMMANDS,
+    add_cluster_arguments,
+    add_launch_command,
+    add_secret_command,
+    cluster_options,
+)
 from pipestages.cli.parsing import Parser, argument_type
 from pipestages.cluster import join_cluster, layout, leave_cluster
 from pipestages.config.reader import parse_override
@@ -127,6 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_bench_command(commands)
     add_launch_command(commands, parser)
+    add_secret_command(commands)
     return parser
 
 

@@ -7,24 +7,26 @@ from typing import Callable, NoReturn, Tuple
 
 from pipestages.base.machine import cores
 from pipestages.cluster.description import Cluster, Worker
-from pipestages.cluster.exits import exit_now, say
+from pipestages.cluster.exits import at_any_exit, exit_now, say
 from pipestages.cluster.layout import Layout
 from pipestages.cluster.mailbox import INTRODUCTION, Mailbox
 from pipestages.cluster.options import ClusterOptions
 from pipestages.cluster.peer import in_background
 from pipestages.cluster.server import start_server
+from pipestages.cluster.transport.routes import choose_routes
 from pipestages.cluster.watch import Watch
 
 
 def join(layout: Layout, options: ClusterOptions) -> Tuple[Cluster, Callable[[int], None]]:
     """On the chief, the cluster and the function that dismisses it with an exit status."""
     own = layout.own
-    target = start_server(layout.jobs, own.job, own.index, trusted_network=options.trusted_network).target
-    target = target.decode() if isinstance(target, bytes) else target
+    routes = choose_routes(layout, options)
+    at_any_exit(routes.close)
+    target = start_server(layout, routes)
     mailbox = Mailbox(own, target)
     mailbox.open()
     devices = mailbox.devices()
-    watch = Watch(layout, mailbox, options)
+    watch = Watch(layout, routes, mailbox, options)
     watch.roll_call()
     if own != layout.tasks[0]:
         _pass_on_signals(watch)

@@ -6,7 +6,7 @@ import re
 import subprocess
 import zlib
 from dataclasses import dataclass
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Optional, Sequence, Tuple
 
 from pipestages.base import values
 from pipestages.errors import UserError, suggest
@@ -31,6 +31,11 @@ class Task:
     def address(self) -> str:
         return f"{self.host}:{self.port}"
 
+    @property
+    def endpoint(self) -> Tuple[str, int]:
+        """The address as sockets take it."""
+        return self.host.strip("[]"), self.port
+
     def __str__(self) -> str:
         return f"{self.job} {self.index} (/job:{self.job}/task:{self.index} at {self.address})"
 
@@ -41,10 +46,6 @@ class Layout:
 
     tasks: Tuple[Task, ...]
     own: Task
-
-    @property
-    def jobs(self) -> Dict[str, List[str]]:
-        return {task.job: [other.address for other in self.tasks if other.job == task.job] for task in self.tasks}
 
 
 def is_described() -> bool:
@@ -112,7 +113,7 @@ def _from_slurm(resolvers: Any) -> Layout:
             f"Slurm's variables do not describe a cluster ({type(error).__name__}: {error}). Start the program with "
             "srun --ntasks-per-node=N, or set TF_CONFIG: {} makes each task work alone."
         ) from None
-    if len({address.rpartition(":")[0] for address in addresses}) == 1:  # so that the servers are confined
+    if len({address.rpartition(":")[0] for address in addresses}) == 1:  # one node needs no secret
         addresses = [f"127.0.0.1:{address.rpartition(':')[2]}" for address in addresses]
     tasks = _tasks({"worker": addresses}, "Slurm's cluster")
     return Layout(tasks, tasks[index])

@@ -12,7 +12,7 @@ NEWS, INTRODUCTION = "news", "introduction"
 class Mailbox:
     """A connection to one task's message queues. Every call waits for as long as the task does not answer."""
 
-    def __init__(self, task: Task, target: str = "") -> None:
+    def __init__(self, task: Task, target: str) -> None:
         self._task = task
         with tf.Graph().as_default() as graph, tf.device(f"{task.name}/device:CPU:0"):
             self._text = tf.placeholder(tf.string, [])
@@ -24,7 +24,7 @@ class Mailbox:
             self._nothing = tf.no_op()
         config = tf.ConfigProto(device_filters=[task.name])  # or the session would wait for every other task too
         config.graph_options.rewrite_options.disable_meta_optimizer = True
-        self._session = tf.Session(target or f"grpc://{task.address}", graph, config)
+        self._session = tf.Session(target, graph, config)
 
     def open(self) -> None:
         self._session.run(self._nothing)

@@ -19,6 +19,7 @@ def join_cluster(
     worker_timeout: Optional[float] = None,
     start_timeout: Optional[float] = None,
     trusted_network: Optional[bool] = None,
+    secret_file: Optional[str] = None,
 ) -> Optional[Cluster]:
     """Join the cluster that `TF_CONFIG` or Slurm describes.
 
@@ -31,8 +32,10 @@ def join_cluster(
         worker_timeout: seconds within which a worker that dies or hangs is reported. None takes
             `$PIPESTAGES_WORKER_TIMEOUT`, or 30.
         start_timeout: the same for one that never starts. None takes `$PIPESTAGES_START_TIMEOUT`, or `worker_timeout`.
-        trusted_network: leaves the servers of a cluster on loopback open to other machines. None takes
-            `$PIPESTAGES_TRUSTED_NETWORK`, or False.
+        trusted_network: uses open ports and no secret, so that whoever can reach a worker can run code as you. None
+            takes `$PIPESTAGES_TRUSTED_NETWORK`, or False.
+        secret_file: the secret that a cluster of several hosts needs. None takes `$PIPESTAGES_SECRET_FILE`, or the file
+            that `pipestages secret` writes.
 
     Returns:
         A description of the cluster's workers, or None if this process is alone.
@@ -43,7 +46,10 @@ def join_cluster(
         from pipestages.cluster.joining import join
 
         options = ClusterOptions.resolve(
-            worker_timeout=worker_timeout, start_timeout=start_timeout, trusted_network=trusted_network
+            worker_timeout=worker_timeout,
+            start_timeout=start_timeout,
+            trusted_network=trusted_network,
+            secret_file=secret_file,
         )
         _joined, _dismiss = join(layout, options)
         # Python notes an uncaught exception there, and does not tell exit handlers the status.

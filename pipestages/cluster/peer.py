@@ -1,13 +1,14 @@
 """Heartbeats to another process: whether it has started, when it last answered, and whether it is gone."""
 
 import contextlib
-import socket
 import threading
 import time
 from typing import Any, Callable, Dict
 
 from pipestages.cluster.layout import Task
 from pipestages.cluster.mailbox import INTRODUCTION, NEWS, Mailbox
+from pipestages.cluster.transport.routes import Routes
+from pipestages.cluster.transport.tunnel import Untrusted
 from pipestages.tfcompat import tf
 
 INTERVAL = 0.25  # seconds between looks
@@ -25,13 +26,14 @@ class Peer:
     Attributes:
         met: set once it has answered.
         gone: set once its process is known to have ended.
+        untrusted: whether what listens in its place has failed to show the secret.
         silence: seconds since its last answer. Each answer resets it, and the watch counts it up.
     """
 
-    def __init__(self, task: Task) -> None:
-        self.task, self._mailbox = task, Mailbox(task)
+    def __init__(self, task: Task, routes: Routes) -> None:
+        self.task, self._routes, self._mailbox = task, routes, Mailbox(task, f"grpc://{routes.address(task)}")
         self.met, self.gone = threading.Event(), threading.Event()
-        self.silence = 0.0
+        self.silence, self.untrusted = 0.0, False
         self._listens, self._dismissed = threading.Event(), threading.Event()
         in_background(self._knock)
         self._pinger = in_background(self._ping)
@@ -81,8 +83,12 @@ class Peer:
         """TensorFlow retries a closed port as it would a slow one. The system knows at once that a process is dead."""
         while not self.gone.is_set():
             try:
-                socket.create_connection((self.task.host.strip("[]"), self.task.port), timeout=5).close()
+                self._routes.knock(self.task)
+                self.untrusted = False
                 self._listens.set()
+            except Untrusted:
+                if not self.untrusted:
+                    self.silence, self.untrusted = 0.0, True
             except OSError as error:
                 if isinstance(error, ConnectionRefusedError) and self._listens.is_set():
                     self.gone.set()

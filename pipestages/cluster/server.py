@@ -1,39 +1,35 @@
 """This process's TensorFlow server."""
 
 import os
-from typing import Any, List
+from typing import Dict, List
 
 from pipestages.base.machine import cores
-from pipestages.base.notices import report_once
-from pipestages.cluster.confinement import confine, is_loopback, require_confinement
-from pipestages.errors import UserError
+from pipestages.cluster.layout import Layout
+from pipestages.cluster.ports import port_in_use
+from pipestages.cluster.transport.routes import Routes
 from pipestages.tfcompat import tf
 
 _servers: List[tf.train.Server] = []  # TensorFlow cannot stop one, so each lives as long as the process
 
 
-def start_server(cluster: Any, job: str, index: int, trusted_network: bool = False) -> tf.train.Server:
-    """Starts one task of `cluster`, a `ClusterSpec` or its dict. If all are on loopback, no other machine gets in."""
-    spec = tf.train.ClusterSpec(cluster)
-    hosts = {address.rpartition(":")[0] for name in spec.jobs for address in spec.job_tasks(name)}
-    port = int(spec.task_address(job, index).rpartition(":")[2])
-    confined = not trusted_network and all(map(is_loopback, hosts))
-    if confined:
-        require_confinement()
-    elif not trusted_network:
-        report_once(f"Anyone who can reach port {port} can run code as you. Keep the cluster on a trusted network.")
-    _bypass_proxies(sorted(hosts))
+def start_server(layout: Layout, routes: Routes) -> str:
+    """Starts the server of this process's task, and returns the target by which its own sessions reach it."""
+    jobs: Dict[str, List[str]] = {}
+    for task in layout.tasks:
+        jobs.setdefault(task.job, []).append(routes.address(task))
+    _bypass_proxies(sorted({routes.address(task).rpartition(":")[0] for task in layout.tasks}))
     # A server's thread pools are fixed when it starts, whatever its sessions ask for.
-    pools = tf.ConfigProto(intra_op_parallelism_threads=cores(), inter_op_parallelism_threads=max(cores(), 2))
+    config = tf.ConfigProto(intra_op_parallelism_threads=cores(), inter_op_parallelism_threads=max(cores(), 2))
+    config.experimental.collective_group_leader = layout.tasks[0].name
     try:
-        server = tf.distribute.Server(spec, job, index, "grpc", pools, start=False)
+        server = tf.distribute.Server(jobs, layout.own.job, layout.own.index, "grpc", config, start=False)
     except tf.errors.UnknownError:
-        raise UserError(f"Cannot listen on port {port}. Is another program, or an earlier run, using it?") from None
+        raise port_in_use(layout.own.port) from None
     _servers.append(server)
-    if confined:
-        confine(port)
+    target = tf.compat.as_str(server.target)
+    routes.adopt(int(target.rpartition(":")[2]))
     server.start()
-    return server
+    return target
 
 
 def _bypass_proxies(hosts: List[str]) -> None:

@@ -15,15 +15,17 @@ from pipestages.cluster.layout import Layout
 from pipestages.cluster.mailbox import NEWS, Mailbox
 from pipestages.cluster.options import ClusterOptions
 from pipestages.cluster.peer import INTERVAL, Peer, in_background
+from pipestages.cluster.transport.routes import Routes
 
 # Shares of a timeout: for silence, and for news of the cause to arrive after it.
 _PATIENCE, _GRACE = 0.8, 0.08
 _SECONDS_TO_TELL = 10  # the error is out by then, and to leave unheard would look like a second death
+_SECONDS_UNTRUSTED = 3  # for the other side to find out too
 
 
 class Watch:
-    def __init__(self, layout: Layout, mailbox: Mailbox, options: ClusterOptions) -> None:
-        self.peers = [Peer(task) for task in layout.tasks if task != layout.own]
+    def __init__(self, layout: Layout, routes: Routes, mailbox: Mailbox, options: ClusterOptions) -> None:
+        self.peers = [Peer(task, routes) for task in layout.tasks if task != layout.own]
         self._mailbox, self._options = mailbox, options
         self._status, self._over, self._abandoning = 0, threading.Event(), threading.Lock()
         self._reader = in_background(self._read)
@@ -84,12 +86,16 @@ class Watch:
             self._abandon(loss, names)
 
     def _patience(self, peer: Peer) -> float:
+        if peer.untrusted:
+            return _SECONDS_UNTRUSTED
         return _PATIENCE * (self._options.worker_timeout if peer.met.is_set() else self._options.start_timeout)
 
     def _symptom(self, peer: Peer) -> Optional[str]:
         """Those who are halfway to being lost are named too, since they may be why another has left."""
         if peer.gone.is_set():
             return "has died. Its own output may say why."
+        if peer.untrusted:
+            return "does not hold this worker's secret. Give every host the same file, or all --trusted-network."
         if peer.silence < self._patience(peer) / 2:
             return None
         if peer.met.is_set():

@@ -90,4 +90,4 @@ def is_running(pid):
         return False
 
 
-linux_only = pytest.mark.skipif(not os.path.exists("/proc/net/tcp"), reason="servers are confined only on Linux")
+linux_only = pytest.mark.skipif(not os.path.exists("/proc/net/tcp"), reason="servers are private only on Linux")

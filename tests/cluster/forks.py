@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks.network import enter
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -54,10 +56,13 @@ class Forker:
         command, variables = [sys.executable, "-m", __name__], environment(TF_CPP_MIN_LOG_LEVEL="3")
         self._parent = subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, start_new_session=True)
 
-    def start(self, folder, arguments, variables):
-        """Like `python -m ARGUMENTS` in a new `folder`, which gets the files pid, stdout, stderr and status."""
+    def start(self, folder, arguments, variables, host=None):
+        """Like `python -m ARGUMENTS` in a new `folder`, which gets the files pid, stdout, stderr and status.
+
+        `host` is one of a `Network`'s `pids`.
+        """
         folder.mkdir()
-        self._parent.stdin.write(json.dumps([str(folder), arguments, variables]).encode() + b"\n")
+        self._parent.stdin.write(json.dumps([str(folder), arguments, variables, host]).encode() + b"\n")
         self._parent.stdin.flush()
         return Process(folder)
 
@@ -75,7 +80,7 @@ def serve():
     os.killpg(0, signal.SIGKILL)  # the tests were killed
 
 
-def run(folder, arguments, variables):
+def run(folder, arguments, variables, host):
     os.chdir(folder)
     child = os.fork()
     if child:
@@ -85,6 +90,8 @@ def run(folder, arguments, variables):
         os._exit(0)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT), descriptor)
+    if host:
+        enter(host)
     os.environ.update(variables)
     sys.argv = arguments
     runpy.run_module(arguments[0], run_name="__main__")

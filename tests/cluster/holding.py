@@ -29,7 +29,7 @@ def hold(moment):
 
 
 def save(saver, session, prefix, **keywords):
-    if prefix.endswith("part1") and Path("out/ckpt-2").exists():
+    if prefix.endswith("part1") and Path("out/ckpt-2/record.json").exists():
         hold("mid-checkpoint")
     return _save(saver, session, prefix, **keywords)
 

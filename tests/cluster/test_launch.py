@@ -4,7 +4,7 @@ import json
 import os
 import re
 import signal
-import socket
+import sys
 
 import pytest
 
@@ -109,8 +109,8 @@ def test_a_mistake_is_one_message(arguments, message, capsys):
     assert message in line
 
 
-def test_a_system_that_cannot_confine_servers_is_refused_unless_it_is_trusted(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(socket, "SO_BINDTODEVICE", 9999)  # an option that the kernel does not know
+def test_a_system_that_cannot_keep_servers_private_is_refused_unless_it_is_trusted(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "platform", "darwin")
     script = tmp_path / "script.py"
     script.write_text("print('ran')")
     assert main(["launch", "--workers", "2", str(script)]) == 2

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipestages.cli.launch.shares import share
-from pipestages.cluster.confinement import is_loopback
 from pipestages.cluster.layout import read_layout
 from pipestages.cluster.options import ClusterOptions
+from pipestages.cluster.ports import is_loopback
 from pipestages.errors import UserError
 
 
@@ -22,7 +22,7 @@ def test_the_chief_comes_first_however_tf_config_is_written(monkeypatch):
     layout = read_layout()
     assert [task.address for task in layout.tasks] == ["a:1", "b:2", "[::1]:3"]
     assert (layout.own, layout.own.name) == (layout.tasks[2], "/job:worker/replica:0/task:1")
-    assert layout.jobs == {"chief": ["a:1"], "worker": ["b:2", "[::1]:3"]}
+    assert [task.job for task in layout.tasks] == ["chief", "worker", "worker"] and layout.own.endpoint == ("::1", 3)
 
 
 @pytest.mark.parametrize("text", ["", " ", "{}", "{ }", '{"environment": "local"}', tf_config(worker=["a:1"])])

@@ -1,6 +1,7 @@
-"""The arguments of `launch`, and those that every command on a cluster takes."""
+"""The arguments of `launch` and `secret`, and those that every command on a cluster takes."""
 
 import argparse
+import dataclasses
 import os
 import sys
 from typing import Any, Dict
@@ -9,6 +10,7 @@ from pipestages.base import values
 from pipestages.cli.launch.supervisor import MAX_WORKERS, launch
 from pipestages.cli.parsing import Parser, argument_type
 from pipestages.cluster.options import SECONDS, ClusterOptions
+from pipestages.cluster.transport.secret import make_secret, secret_path
 from pipestages.errors import UserError, suggest
 
 CLUSTER_COMMANDS = ("train", "eval", "predict", "verify")
@@ -23,6 +25,13 @@ def add_launch_command(commands: Any, main_parser: argparse.ArgumentParser) -> N
     command.add_argument("words", nargs=argparse.REMAINDER, metavar="...", help="its arguments").required = False
 
 
+def add_secret_command(commands: Any) -> None:
+    summary = "make the secret that the hosts of a cluster know each other by"
+    command = commands.add_parser("secret", help=summary, description=summary, allow_abbrev=False)
+    command.set_defaults(run=_secret, verbose=False)
+    command.add_argument("file", nargs="?", metavar="FILE", help="where to write it (default: where workers look)")
+
+
 def add_cluster_arguments(command: argparse.ArgumentParser) -> None:
     group, seconds = command.add_argument_group("on a cluster"), argument_type(SECONDS)
     group.add_argument(
@@ -32,13 +41,19 @@ def add_cluster_arguments(command: argparse.ArgumentParser) -> None:
         "--start-timeout", type=seconds, metavar="SECONDS", help="to report one that never starts (default: the same)"
     )
     group.add_argument(
-        "--trusted-network", action="store_const", const=True, help="let other machines reach, and use, the workers"
+        "--secret-file", metavar="FILE", help="what several hosts know each other by (default: that of `secret`)"
+    )
+    group.add_argument(
+        "--trusted-network",
+        action="store_const",
+        const=True,
+        help="use open ports and no secret: whoever can reach a worker can run code as you",
     )
 
 
 def cluster_options(arguments: argparse.Namespace) -> Dict[str, Any]:
     """The keywords of `join_cluster`."""
-    return {name: getattr(arguments, name) for name in ("worker_timeout", "start_timeout", "trusted_network")}
+    return {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ClusterOptions)}
 
 
 def _add_options(command: argparse.ArgumentParser) -> None:
@@ -56,6 +71,12 @@ def _add_options(command: argparse.ArgumentParser) -> None:
         help="times to start again, from the last checkpoint, after a worker is lost (default: 0)",
     )
     add_cluster_arguments(command)
+
+
+def _secret(arguments: argparse.Namespace) -> None:
+    path = secret_path(ClusterOptions.resolve(secret_file=arguments.file).secret_file)
+    print(f"Wrote a new secret to {path}." if make_secret(path) else f"Kept the secret that is in {path} already.")
+    print("Every host needs a copy that only you can read. Whoever has it can run code on your clusters.")
 
 
 def _launch(arguments: argparse.Namespace, main_parser: argparse.ArgumentParser) -> None:

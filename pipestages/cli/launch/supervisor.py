@@ -11,10 +11,10 @@ from pipestages.base.signals import deferred_signals, describe_kill
 from pipestages.cli.launch import shares
 from pipestages.cli.launch.group import ProcessGroup
 from pipestages.cluster import layout
-from pipestages.cluster.confinement import require_confinement
 from pipestages.cluster.exits import WORKER_LOST
 from pipestages.cluster.options import ClusterOptions
 from pipestages.cluster.ports import reserved_ports
+from pipestages.cluster.transport.routes import require_private_sockets
 from pipestages.errors import UserError
 
 MAX_WORKERS = 256
@@ -61,7 +61,7 @@ def _check(workers: Optional[int], cluster: ClusterOptions) -> None:
     if workers is not None and layout.is_described():
         raise UserError("TF_CONFIG or Slurm describes a cluster already. Leave out --workers, or set TF_CONFIG to {}.")
     if (workers or 1) > 1 and not cluster.trusted_network:
-        require_confinement()
+        require_private_sockets()
 
 
 def _attempt(command: Sequence[str], workers: Optional[int], cluster: ClusterOptions, signals: List[int]) -> _Ending:
