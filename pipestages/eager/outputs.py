@@ -41,7 +41,7 @@ class Outputs:
             message = "The outputs of a step's micro-batches differ in more than their first axis. Pad the data alike:"
             with tf.control_dependencies([tf.Assert(tf.reduce_all(tf.equal(shapes[0][:, 1:], rest)), [message, rest])]):
                 values = tf.boolean_mask(values, tf.sequence_mask(sizes, tf.shape(values)[1]))
-        joined = tf.reshape(values, tf.concat([[-1], rest if shapes else shape.as_list()[1:]], 0))
+        joined = tf.reshape(values, tf.concat([[-1], rest], 0) if shapes else [-1, *shape.as_list()[1:]])
         joined.set_shape(None if shape.rank is None else [None, *shape.as_list()[1:]])
         return joined
 
