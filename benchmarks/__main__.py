@@ -15,7 +15,7 @@ from benchmarks.contenders.processes import (
     XLA_LOOP,
 )
 from benchmarks.reporting import print_table
-from benchmarks.tables import efficiency, scaling, speed
+from benchmarks.tables import efficiency, keras_fit, scaling, speed
 from benchmarks.workloads import WORKLOADS, suits_this_machine
 
 OTHERS = {
@@ -26,7 +26,7 @@ OTHERS = {
     "torch-loop": TORCH_LOOP,
     "torch-compile": COMPILED_TORCH,
 }
-TABLES = ["speed", "merging", "efficiency", "scaling", "waiting", "projection"]
+TABLES = ["speed", "merging", "keras", "keras-memory", "efficiency", "scaling", "waiting", "projection"]
 
 
 def _print_speeds(arguments: argparse.Namespace) -> None:
@@ -67,6 +67,12 @@ def main() -> None:
         _print_speeds(arguments)
     if "merging" in arguments.tables:
         _print_merging(arguments)
+    if "keras" in arguments.tables:
+        transformers = [WORKLOADS[name] for name in arguments.workloads if WORKLOADS[name].kind == "transformer"]
+        rows = (keras_fit.speed_row(one, arguments.rounds, arguments.seconds) for one in transformers)
+        print_table(keras_fit.SPEED_HEADER, rows)
+    if "keras-memory" in arguments.tables:
+        print_table(keras_fit.MEMORY_HEADER, keras_fit.memory_rows())
     if "efficiency" in arguments.tables:
         even = [
             WORKLOADS[name] for name in arguments.workloads if WORKLOADS[name].kind in ("transformer", "convolution")

@@ -14,6 +14,8 @@ from benchmarks.workloads import Workload
 ENGINE, ONE_CORE, MERGED = "pipestages", "one core", "merged"
 PEER, DEFAULT_LOOP, TUNED_LOOP, XLA_LOOP = "torch", "default loop", "tuned loop", "XLA loop"
 TORCH_LOOP, COMPILED_TORCH = "torch loop", "torch.compile"
+KERAS_DOOR, EAGER_STEP = "PipelinedModel", "PipelinedStep"
+KERAS_WHOLE, KERAS_ACCUMULATING = "Keras on the whole batch", "Keras, accumulating"
 _TUNED = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_OVERRIDE_GLOBAL_THREADPOOL": "1"}  # the latter lets it try several pools
 # Loopback only; and an allocator that keeps its pages, which makes the peer faster.
 _PEER = {"GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
@@ -70,6 +72,10 @@ def start(name: str, workload: Workload, folder: Path) -> Contender:
         ENGINE: ("benchmarks.contenders.engine:prepare", {}),
         ONE_CORE: ("benchmarks.contenders.engine:prepare_one_core", {}),
         MERGED: ("benchmarks.contenders.engine:prepare_merged", {}),
+        KERAS_DOOR: ("benchmarks.contenders.keras_fit:prepare_pipelined", {}),
+        EAGER_STEP: ("benchmarks.contenders.keras_fit:prepare_step", {}),
+        KERAS_WHOLE: ("benchmarks.contenders.keras_fit:prepare_whole", {}),
+        KERAS_ACCUMULATING: ("benchmarks.contenders.keras_fit:prepare_accumulating", {}),
         DEFAULT_LOOP: ("benchmarks.contenders.plain_loop:prepare_default", {}),
         XLA_LOOP: ("benchmarks.contenders.plain_loop:prepare_compiled", {}),
         TORCH_LOOP: ("benchmarks.contenders.torch_loop:prepare", _PEER),

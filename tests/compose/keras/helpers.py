@@ -1,7 +1,7 @@
 import numpy as np
 
 from pipestages.compose.keras import PipelinedModel
-from pipestages.tfcompat import IS_TF1
+from pipestages.tfcompat import IS_TF1, tf
 
 # Keras' own training is the reference. Run eagerly, it needs no time to trace.
 EAGERLY = {} if IS_TF1 else {"run_eagerly": True}
@@ -45,3 +45,37 @@ def assert_same_history(found, expected):
     assert set(found.history) == set(expected.history)
     for name, values in expected.history.items():
         assert_close(found.history[name], values, name)
+
+
+def optimizer_state(model):
+    state = model.optimizer.variables
+    state = state() if IS_TF1 or not isinstance(state, list) else state
+    return tf.keras.backend.batch_get_value(state) if IS_TF1 else [variable.numpy() for variable in state]
+
+
+def fit_both(build, x, y, cuts=("last",), size=2, count=2, options=None, callbacks=None, **arguments):
+    """Keras' own `fit` on whole batches, and the pipeline's. Returns both models, after comparing all their state."""
+    plain, model = twins(build)
+    wrapper, options = PipelinedModel(model, list(cuts)), options or {}
+    wrapper.set_pipelining_options(count, **options)
+    arguments = {"epochs": 2, "shuffle": False, "verbose": 0, **arguments}
+    whole = size * count * options.get("replicas", 1)
+    expected = plain.fit(x, y, batch_size=whole, callbacks=callbacks and callbacks("plain"), **arguments)
+    found = wrapper.fit(x, y, batch_size=size, callbacks=callbacks and callbacks("pipelined"), **arguments)
+    assert_same_weights(model, plain)
+    assert_same_history(found, expected)
+    for own, other in zip(optimizer_state(model), optimizer_state(plain)):
+        assert_close(own, other, "the optimizer's state")
+    assert len(optimizer_state(model)) == len(optimizer_state(plain))
+    return plain, wrapper
+
+
+def two_dense(keras, optimizer="sgd", loss="mse", outputs=1, activation=None, **arguments):
+    def build():
+        first = keras.layers.Dense(4, activation="tanh", name="first")
+        model = keras.Sequential([keras.Input((3,)), first, keras.layers.Dense(outputs, activation, name="last")])
+        made = {name: value() if callable(value) else value for name, value in arguments.items()}
+        model.compile(optimizer() if callable(optimizer) else optimizer, loss, **made, **EAGERLY)
+        return model
+
+    return build
