@@ -10,6 +10,7 @@ from pipestages.base.notices import report_once
 from pipestages.core.backends import VENDOR_PACKAGE
 
 _patches: Optional[Patches] = None
+_version = 1  # of the programs that `_patches` are for
 
 
 def install(
@@ -18,8 +19,9 @@ def install(
     *,
     allow_recompute: Optional[bool] = None,
     batch_norm_replicas: Optional[int] = None,
+    tensorflow: Optional[int] = None,
 ) -> bool:
-    """Make `tensorflow.python.ipu` importable, and on TensorFlow 2 make `tensorflow` act as TensorFlow 1.
+    """Make `tensorflow.python.ipu` importable, and make `tensorflow` act as Graphcore's version 1 or 2.
 
     Call it before the program's own imports. A second call changes only the options that it gives: None keeps the
     present setting. On Graphcore's build of TensorFlow it changes nothing and returns False.
@@ -31,10 +33,13 @@ def install(
             there is no such number, and the program's configuration decides.
         allow_recompute: whether such a program is going to allow recomputation. At first it is False.
         batch_norm_replicas: the `distributed_batch_norm_replica_group_size` that it is going to set. At first it is 1.
+        tensorflow: the version that the program was written for: 1 builds graphs, and 2 runs eagerly, with Graphcore's
+            Keras. At first it is 1. It cannot change before `uninstall`.
     """
-    global _patches
+    global _patches, _version
     announced = _announced(ipus=ipus, allow_recompute=allow_recompute, batch_norm_replicas=batch_norm_replicas)
-    _patches = _patches or _patched()
+    _version = _checked_version(tensorflow)
+    _patches = _patches or _patched(_version)
     if _patches is not None:
         _set_options(_patches, hardware_limits, announced)
     elif hardware_limits is False or announced:
@@ -64,13 +69,22 @@ def installed(hardware_limits: Optional[bool] = None, ipus: Optional[int] = None
             restore.callback(uninstall)
             install(hardware_limits, ipus, **others)
         else:
+            _checked_version(others.pop("tensorflow", None))
             options = Patches()
             restore.callback(options.undo)
             _set_options(options, hardware_limits, _announced(ipus=ipus, **others))
         yield
 
 
-def _patched() -> Optional[Patches]:
+def _checked_version(given: Optional[int]) -> int:
+    if given not in (None, 1, 2):
+        raise ValueError(f"tensorflow must be 1 or 2, not {given!r}.")
+    if _patches is not None and given not in (None, _version):
+        raise ValueError(f"ipu_compat is installed for TensorFlow {_version}. Call uninstall() first.")
+    return _version if _patches is not None else given or 1
+
+
+def _patched(version: int) -> Optional[Patches]:
     patches = Patches()
     with contextlib.ExitStack() as unless_done:
         unless_done.callback(patches.undo)
@@ -79,16 +93,20 @@ def _patched() -> Optional[Patches]:
         if importer.exists(VENDOR_PACKAGE):
             return None
         from ipu_compat.emulation import accumulators, batch_norm, devices, sessions, system
+        from ipu_compat.tf2 import setup
         from ipu_compat.vendor.loops.compiler import take_over_xla_compile
 
-        importer.publish(*symbols.declared(), patches)
+        declared, aliases = symbols.declared()
+        chosen = setup.for_version_1(declared) if version == 1 else setup.for_version_2(declared, patches)
+        importer.publish(list(chosen), aliases, patches)
         devices.accept_ipu_names(patches)
         sessions.watch_sessions(patches)
         take_over_xla_compile(patches)
         accumulators.fuse_momentum(patches)
         batch_norm.pool_batch_norm(patches)
         patches.set(system, "applied", None)
-        tf1.apply(patches)
+        if version == 1:
+            tf1.apply(patches)
         unless_done.pop_all()
     return patches
 

@@ -13,6 +13,10 @@ from typing import List, NoReturn, Sequence
 from ipu_compat import limits
 from ipu_compat.check.command import check
 from ipu_compat.installation import install
+from ipu_compat.symbols import NotSupported
+from ipu_compat.tf2 import detection
+
+_SETTINGS = ("hardware_limits", "ipus", "allow_recompute", "batch_norm_replicas")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -32,12 +36,7 @@ def main(arguments: Sequence[str]) -> None:
         parser.error(f"there is no script {program!r}")
     sys.path.extend(_take_working_folder())
     sys.argv = list(command)
-    install(
-        hardware_limits=options.hardware_limits,
-        ipus=options.ipus,
-        allow_recompute=options.allow_recompute,
-        batch_norm_replicas=options.batch_norm_replicas,
-    )
+    _install(parser, options, _choice(options, program))
     _search_first(os.getcwd() if options.module else os.path.dirname(os.path.realpath(program)))
     if not options.module:
         runpy.run_path(program, run_name="__main__")
@@ -45,6 +44,28 @@ def main(arguments: Sequence[str]) -> None:
         parser.error(f"there is no module {program!r}")
     else:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
+
+
+def _choice(options: argparse.Namespace, program: str) -> detection.Choice:
+    if options.tensorflow:
+        return detection.Choice(options.tensorflow, "--tensorflow says so")
+    if options.module:
+        script = detection.main_file(program, [os.getcwd(), *sys.path])
+        return detection.choose(script, Path.cwd() if script is None else detection.root_of(script, program))
+    script = Path(os.path.realpath(program))
+    script = script / "__main__.py" if script.is_dir() else script
+    return detection.choose(script, script.parent)
+
+
+def _install(parser: argparse.ArgumentParser, options: argparse.Namespace, choice: detection.Choice) -> None:
+    settings = {name: getattr(options, name) for name in _SETTINGS}
+    said = f"a TensorFlow {choice.version} program, since {choice.reason}."
+    said += "" if options.tensorflow else f" --tensorflow {3 - choice.version} overrides that."
+    try:
+        if install(**settings, tensorflow=choice.version):
+            print(f"ipu_compat: running {said}", file=sys.stderr)
+    except NotSupported as error:
+        parser.error(f"this is {said} {error}")
 
 
 def _check(parser: argparse.ArgumentParser, paths: Sequence[str], is_module: bool) -> NoReturn:
@@ -75,8 +96,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m ipu_compat",
         usage="%(prog)s [OPTIONS] [-m] SCRIPT [ARGS...]\n       %(prog)s --check PATH [PATH...]",
-        description="Run a script that was written for Graphcore's TensorFlow 1 on stock TensorFlow.",
+        description="Run a script that was written for Graphcore's TensorFlow 1 or 2 on stock TensorFlow.",
         allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--tensorflow",
+        type=int,
+        choices=(1, 2),
+        help="the version that it was written for (default: as its text shows)",
     )
     parser.add_argument(
         limits.FLAG, dest="hardware_limits", action="store_false", help="accept what only an IPU would refuse"

@@ -71,14 +71,8 @@ class Namespace:
 
     def refused(self, name: str, reason: str, base: type = object) -> None:
         """Declare a function, or under a capitalised name a real class, that raises NotSupported when it is called."""
-
-        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-            raise NotSupported(f"{self._modules[0]}.{name} is not supported on stock TensorFlow. {reason}")
-
-        refuse.__name__ = name
-        self.add(
-            name, Support.REFUSED, type(name, (base,), {"__init__": refuse}) if name[0].isupper() else refuse, reason
-        )
+        message = f"{self._modules[0]}.{name} is not supported on stock TensorFlow. {reason}"
+        self.add(name, Support.REFUSED, refusing(name, message, base), reason)
 
     def _declaring(self, support: Support, note: str) -> Callable[[_Value], _Value]:
         def declare(value: Any) -> Any:
@@ -88,11 +82,20 @@ class Namespace:
         return declare
 
 
+def refusing(name: str, message: str, base: type = object) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotSupported(message)
+
+    refuse.__name__ = name
+    return type(name, (base,), {"__init__": refuse}) if name[0].isupper() else refuse
+
+
 def declared() -> Tuple[List[Symbol], Dict[str, str]]:
     """Every symbol, and for each other name of a module the one that it stands for."""
     package = importlib.import_module("ipu_compat.vendor")
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
         importlib.import_module(module.name)
+    importlib.import_module("ipu_compat.tf2.names")
     return list(_symbols), dict(_aliases)
 
 

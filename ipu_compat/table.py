@@ -3,8 +3,8 @@
 import itertools
 from typing import Tuple
 
+from ipu_compat.check.catalogue import short
 from ipu_compat.symbols import Support, Symbol, declared
-from pipestages.core.backends import VENDOR_PACKAGE
 
 
 def symbol_table() -> str:
@@ -18,7 +18,7 @@ def symbol_table() -> str:
 
 
 def _row(symbol: Symbol) -> Tuple[bool, str, int, str]:
-    module = symbol.modules[0].replace(VENDOR_PACKAGE, "ipu")
+    module = short(symbol.modules[0])
     return not module.startswith("ipu"), module, list(Support).index(symbol.support), symbol.note
 
 

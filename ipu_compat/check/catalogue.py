@@ -1,11 +1,13 @@
 """Says of a dotted name what `ipu_compat` does with it. The answers come from the declared symbols."""
 
 import collections
+import itertools
 import re
 from typing import DefaultDict, Dict, Mapping, NamedTuple, Optional, Sequence, Set
 
 from ipu_compat.check.uses import Use
 from ipu_compat.symbols import Support, Symbol
+from ipu_compat.tf2.names import MODEL
 from pipestages.core.backends import VENDOR_PACKAGE
 from pipestages.errors import suggest
 
@@ -14,9 +16,11 @@ _VENDORS = (
     VENDOR_PACKAGE,
     "tensorflow.compiler.plugin.poplar",
     "tensorflow.contrib.ipu",
+    "keras.ipu",
     *("gcipuinfo", "gcprofile", "ipu_tensorflow_addons", "libpvti", "popart", "popdist", "popef", "poptorch", "pva"),
 )
 _VERSIONED = re.compile(r"^tensorflow(_core|\.compat\.v[12])(?=\.|$)")
+_KERAS = re.compile(r"^(tensorflow(\.python)?\.|tf_)keras(?=\.|$)")
 
 
 class Verdict(NamedTuple):
@@ -52,20 +56,24 @@ class Catalogue:
 
     def verdict(self, use: Use) -> Optional[Verdict]:
         """None for a module, and for a name that is not Graphcore's."""
-        module = ""
-        for word in _VERSIONED.sub("tensorflow", use.name).split("."):
-            name = f"{module}.{word}" if module else word
+        words = _KERAS.sub("keras", _VERSIONED.sub("tensorflow", use.name)).split(".")
+        for name in itertools.accumulate(words, "{}.{}".format):
             if name in self._symbols:
-                symbol = self._symbols[name]
-                return Verdict(short(f"{symbol.modules[0]}.{symbol.name}"), symbol.support, symbol.note)
+                return self._declared(name)
             if name not in self._contents and any(_is_in(name, package) for package in self._closed):
-                hint = suggest(word, self._contents[module]) if name not in self._closed else ""
-                is_wrong = use.is_certain and not word.startswith("__")
-                return (
-                    Verdict(short(name), Support.REFUSED, f"ipu_compat has no such name.{hint}") if is_wrong else None
-                )
-            module = name
-        return None
+                return self._unknown(name) if use.is_certain else None
+        # What an object is cannot be told from the text, but no other has methods with the names of a model's.
+        return self._declared(f"{MODEL}.{words[-1]}")
+
+    def _declared(self, name: str) -> Optional[Verdict]:
+        symbol = self._symbols.get(name)
+        return symbol and Verdict(short(f"{symbol.modules[0]}.{symbol.name}"), symbol.support, symbol.note)
+
+    def _unknown(self, name: str) -> Optional[Verdict]:
+        module, _, word = name.rpartition(".")
+        hint = "" if name in self._closed else suggest(word, self._contents[module])
+        is_special = word.startswith("__")  # such as any module's __file__
+        return None if is_special else Verdict(short(name), Support.REFUSED, f"ipu_compat has no such name.{hint}")
 
 
 def short(name: str) -> str:

@@ -18,6 +18,7 @@ OBJECT = "<object>"  # begins the name of an attribute of something that no impo
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _SCOPES = (*_FUNCTIONS, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _MAX_ALIASES = 8  # in a chain of names that stand for one another
+_MAX_MEANINGS = 64  # of one word. Along such a chain they multiply.
 
 
 class Use(NamedTuple):
@@ -64,6 +65,7 @@ class _Scope:
             self._meanings[word] = imported or {OBJECT}  # what `x = x.y` finds on its right
             aliased = [self.meanings(value if depth < _MAX_ALIASES else None, depth + 1) for value in values]
             found = {OBJECT if name.startswith(OBJECT) else name for name in imported.union(*aliased)}
+            found = set(sorted(found)[:_MAX_MEANINGS])
             self._meanings[word] = found or {OBJECT, *(f"{module}.{word}" for module in self.starred)}
         return self._meanings[word]
 

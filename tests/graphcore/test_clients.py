@@ -157,3 +157,17 @@ def test_an_estimator_without_options_keeps_the_programs_configuration(install, 
     graphcore.configure(options)
     sequential_estimator(tmp_path).train(helpers.data(), steps=4)
     assert last_options(sdk) is options
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("blocks", [3, 6])
+def test_graphcores_bert_for_inference_on_one_ipu_builds(install, shared_data, blocks):
+    """Its count of 10 suits the five stages of the base model, but not the eight of a large one."""
+    sdk, path = install(), shared_data / "graphcore-configs" / "bert" / "configs" / "squad_base_inference_1ipu.json"
+    stages = [["emb", "pos"], *[["hid"]] * blocks, ["loc"]]
+    layout = {"pipeline_stages": stages, "device_mapping": [0] * len(stages), "num_hidden_layers": blocks}
+    model = load_job(str(path), None, [{"generated_data": True, **layout}]).model
+    with fresh_graph(model.config):
+        Runner(model, Mode.PREDICT).build(model.examples(Mode.PREDICT).dataset)
+    assert last_options(sdk).auto_select_ipus == 1
+    assert sdk.calls["pipeline"][0]["pipeline_schedule"].name == {3: "Grouped", 6: "Sequential"}[blocks]
