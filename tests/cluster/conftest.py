@@ -1,14 +1,17 @@
 import contextlib
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from benchmarks.network import Network, Unavailable
 from pipestages.cluster.layout import local_description
 from pipestages.cluster.ports import reserved_ports
+from pipestages.cluster.transport.secret import make_secret
 from tests.cluster.forks import Process, environment
 
 # Long enough for a busy machine. A test that waits for one of them shortens it.
@@ -34,6 +37,33 @@ def hosts(forker, tmp_path):
 
     with contextlib.ExitStack() as stack:
         yield start
+
+
+@pytest.fixture
+def secrets(tmp_path):
+    """Makes a secret by its name."""
+
+    def make(name="ours"):
+        if not shutil.which("openssl"):
+            pytest.skip("a secret is made by the openssl command")
+        make_secret(tmp_path / f"{name}.pem")
+        return tmp_path / f"{name}.pem"
+
+    return make
+
+
+@pytest.fixture
+def network():
+    """Makes a `Network`."""
+
+    def make(count, **conditions):
+        try:
+            return stack.enter_context(Network(count, **conditions))
+        except Unavailable as reason:
+            pytest.skip(f"network namespaces cannot be made here: {reason}")
+
+    with contextlib.ExitStack() as stack:
+        yield make
 
 
 @pytest.fixture

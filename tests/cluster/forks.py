@@ -7,6 +7,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -93,7 +94,7 @@ def run(folder, arguments, variables, host):
     if host:
         enter(host)
     os.environ.update(variables)
-    sys.argv = arguments
+    sys.argv, tempfile.tempdir = arguments, None
     runpy.run_module(arguments[0], run_name="__main__")
 
 

@@ -61,6 +61,13 @@ def idle():
     time.sleep(600)
 
 
+def devices():
+    """TensorFlow lists them without letting other Python threads run."""
+    ps.join_cluster()
+    with tf.Graph().as_default(), ps.Session() as session:
+        return sorted(device.name for device in session.list_devices() if device.device_type == "CPU")
+
+
 def busy():
     """Holds every inter-op thread of the chief for longer than the timeout, as a long compilation does."""
     cluster, seconds = ps.join_cluster(), float(os.environ["PIPESTAGES_WORKER_TIMEOUT"])

@@ -14,6 +14,7 @@ from pipestages.cluster.ports import reserved_ports
 from pipestages.run.storage.reading import read_weights
 from tests.cluster import programs
 from tests.cluster.conftest import PATIENT, linux_only
+from tests.cluster.servers import DEVICES
 from tests.run.conftest import assert_same_weights
 
 pytestmark = linux_only
@@ -31,11 +32,12 @@ def dead_proxy():
 
 
 def test_a_script_and_an_estimator_give_the_results_of_one_process(hosts, dead_proxy, tmp_path, monkeypatch):
-    chief, other = workers = hosts(2, PROGRAMS, "estimator", "pipeline", http_proxy=dead_proxy)
+    chief, other = workers = hosts(2, PROGRAMS, "devices", "estimator", "pipeline", http_proxy=dead_proxy)
     monkeypatch.chdir(tmp_path)
     pipeline, estimator = programs.pipeline(), programs.estimator()
     assert statuses(workers) == [0, 0], chief.read("stderr")
     results = json.loads(chief.read("stdout"))
+    assert results["devices"] == DEVICES[:2]
     assert_same_weights(results["estimator"], estimator, 1e-6)
     for task, name in enumerate(["hidden", "head"]):
         device, value = results["pipeline"][name]

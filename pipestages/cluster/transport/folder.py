@@ -51,6 +51,11 @@ class SocketFolder:
             stack.pop_all()
         return connection
 
+    def refresh(self, task: Task) -> None:
+        """Cleaners of temporary folders remove what has not been touched for some days."""
+        with contextlib.suppress(OSError):
+            os.utime(self.socket_of(task))
+
     def remove(self, task: Task) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.socket_of(task))

@@ -16,6 +16,8 @@ from pipestages.cluster.transport.secret import find_secret
 from pipestages.cluster.transport.tunnel import Tunnel
 from pipestages.errors import UserError
 
+_SECONDS_BETWEEN_REFRESHES = 3600
+
 
 class OpenRoutes:
     """TensorFlow's own ports, which serve whoever reaches them."""
@@ -90,7 +92,8 @@ class PrivateRoutes:
         for task, entrance in self._entrances.items():
             selector.register(entrance, selectors.EVENT_READ, task)
         while True:
-            for key, _ in selector.select():
+            self._folder.refresh(self._own)
+            for key, _ in selector.select(_SECONDS_BETWEEN_REFRESHES):
                 with contextlib.suppress(OSError), self._entrances[key.data].accept()[0] as call:  # gRPC calls again
                     if descriptors.find_caller(call) is not None:
                         with self._connect(key.data) as target:
