@@ -4,7 +4,7 @@ import statistics
 from typing import Any, Dict, List, Mapping, Tuple
 
 from benchmarks.reporting import print_table, ratio
-from benchmarks.steps import Training, timing_arguments
+from benchmarks.steps import Training, timing_parser
 from benchmarks.trials import interleaved
 from pipestages.engine import built_pipelines
 from pipestages.schedule import Kind
@@ -52,7 +52,7 @@ def _against_first(times: Mapping[str, List[float]]) -> Dict[str, str]:
 
 
 def main() -> None:
-    arguments = timing_arguments("precision", __doc__)
+    arguments = timing_parser("precision", __doc__).parse_args()
     timing = arguments.rounds, arguments.seconds
     print_table(("Config", "Type", "Stash, KiB", "Step time against float32"), type_rows(*timing))
     print_table(("bert-tiny in float32", "ms a step", "Against nothing fused"), fusion_rows(*timing))

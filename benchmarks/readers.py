@@ -1,4 +1,4 @@
-"""Prints the speed of ResNet's readers, with their augmentation and on one thread, beside that of training."""
+"""Prints the speed of ResNet's readers beside that of training, and how every reader's cost grows with its input."""
 
 import io
 import statistics
@@ -11,12 +11,14 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
+from benchmarks import reader_sizes
 from benchmarks.reporting import print_table, ratio
-from benchmarks.steps import Training, timing_arguments
+from benchmarks.steps import Training, timing_parser
 from benchmarks.trials import interleaved
 from pipestages.run.job import load_job
 from pipestages.tfcompat import tf
 
+TABLES = ["size", "limits", "speed"]
 EXAMPLES = 500
 # Each format meets the fastest network that is usually trained on it.
 RESNET_18 = {"model_size": 18, "pipeline_splits": "stage3/unit1", "micro_batch_size": 4, "pipeline_depth": 4}
@@ -94,7 +96,15 @@ def _write_photographs(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    arguments = timing_arguments("readers", __doc__)
+    parser = timing_parser("readers", __doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--readers", nargs="+", choices=reader_sizes.CASES, default=list(reader_sizes.CASES))
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        header = ("Format and network", "Read, images/s", "Trained, images/s", "Ratio")
-        print_table(header, rows(prepare(Path(scratch)), arguments.rounds, arguments.seconds))
+        if "size" in arguments.tables:
+            print_table(reader_sizes.HEADER, reader_sizes.rows(Path(scratch), arguments.readers))
+        if "limits" in arguments.tables:
+            print_table(reader_sizes.LIMITS_HEADER, reader_sizes.limit_rows(Path(scratch)))
+        if "speed" in arguments.tables:
+            header = ("Format and network", "Read, images/s", "Trained, images/s", "Ratio")
+            print_table(header, rows(prepare(Path(scratch)), arguments.rounds, arguments.seconds))

@@ -26,8 +26,8 @@ class Training:
         self.runner.call(self.session, 1e-4)
 
 
-def timing_arguments(name: str, description: str) -> argparse.Namespace:
+def timing_parser(name: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
     parser.add_argument("--rounds", type=int, default=5, help="each gives every contender a turn")
     parser.add_argument("--seconds", type=float, default=0.2, help="the least length of a turn")
-    return parser.parse_args()
+    return parser
