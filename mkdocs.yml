@@ -25,6 +25,7 @@ nav:
       - kernels.md
       - stage-builder.md
       - split-points.md
+      - eager.md
       - keras.md
       - planner.md
       - optimisation.md

@@ -21,7 +21,7 @@ EXTRAS["peer"] = ["torch==2.13.0"]
 setup(
     name="pipestages",
     version=re.findall(r'__version__ = "(.*)"', (ROOT / "pipestages/__init__.py").read_text())[0],
-    description="Pipeline-parallel training for TensorFlow 1-style graphs",
+    description="Pipeline-parallel training for TensorFlow and Keras",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",

@@ -1,4 +1,4 @@
-"""Runs a pipeline, call after call. The run loop, the estimators and the Keras wrapper all do so through this.
+"""Runs a pipeline, call after call. The run loop and the estimators do so through this.
 
 What happens between two calls, such as hooks, callbacks, progress and checkpoints, is the caller's.
 """

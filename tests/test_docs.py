@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pipestages.cli.main import main
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import IS_TF1, tf
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -49,3 +49,8 @@ def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     names = [page.name for page in (ROOT / "docs").glob("*.md") if page.name != "index.md"]  # the site's home page
     assert [name for name in names if f"(docs/{name})" not in readme] == []
+
+
+@pytest.mark.skipif(IS_TF1, reason="needs eager execution")
+def test_the_eager_steps_examples_run():
+    exec("".join(examples(ROOT / "docs" / "eager.md", "py")), {})

@@ -65,7 +65,9 @@ def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example = doctest.DocTestParser().get_doctest(WITH_EXAMPLES[name].text, {"__name__": "example"}, name, None, 0)
     runner, report = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS), []
-    is_eager = name.startswith("pipestages.compose.keras") and not IS_TF1
+    if name == "pipestages.PipelinedStep" and IS_TF1:
+        pytest.skip("needs eager execution")
+    is_eager = name.startswith(("pipestages.compose.keras", "pipestages.PipelinedStep")) and not IS_TF1
     with contextlib.ExitStack() if is_eager else tf.Graph().as_default():
         failed, _ = runner.run(example, out=report.append)
     assert not failed, "".join(report)
