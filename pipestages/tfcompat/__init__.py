@@ -18,6 +18,7 @@ nest: Any = tf.nest
 VERSION = tuple(map(int, tensorflow.__version__.split(".")[:2]))
 IS_TF1 = VERSION[0] == 1
 COMPILES_FUNCTIONS = VERSION >= (2, 15)  # the oldest release on which compiled actions are tested
+HAS_ALL_TO_ALL = VERSION >= (2, 15)
 NO_AUTOGRAPH = {"autograph_info__": None}  # AutoGraph calls an object with this attribute as it is
 FunctionDef: Any = function_pb2.FunctionDef
 NodeDef: Any = node_def_pb2.NodeDef
@@ -34,6 +35,21 @@ def visible_gpus() -> int:
     settings = tf.config.experimental
     gpus = settings.get_visible_devices("GPU")
     return sum(len(settings.get_virtual_device_configuration(gpu) or [gpu]) for gpu in gpus)
+
+
+def has_virtual_gpus() -> bool:
+    return visible_gpus() > len(tf.config.experimental.get_visible_devices("GPU"))
+
+
+def collective(kind: str, tensor: tf.Tensor, shape: tf.TensorShape, **options: Any) -> tf.Tensor:
+    """One device's op of a "Reduce", "Gather" or "AllToAll", whose result has `shape`."""
+    if IS_TF1:
+        options.update({"subdiv_offsets": [0]} if kind == "Reduce" else {"shape": shape})
+    else:
+        options["ordering_token"] = []
+    result = getattr(tf.raw_ops, f"Collective{kind}{'' if IS_TF1 else 'V2'}")(input=tensor, **options)
+    result.set_shape(shape)
+    return result
 
 
 @contextlib.contextmanager

@@ -77,25 +77,26 @@ def test_only_the_boundary_and_its_gradient_cross_between_devices():
 
 def test_workers_hold_their_own_stages_and_weights_and_gradients_cross_once_a_step():
     with workers(4):
-        run, shorter = trained(two_stages(), replicas=2)
+        _, run, shorter = trained(two_stages(), (1, 3, 2), replicas=2)  # the first step fills the second replica
     assert each_micro_batch(run, shorter) == {**boundary(0, 1), **boundary(2, 3)}
     homes = residents(run)
     for name in (variable.op.name for variable in tf.global_variables()):
         assert homes[name].device == DEVICES[name.startswith(("second", "outer"))], name
     squares = Counter(node.device for node in homes.values() if tf.TensorShape(node.attr["shape"].shape) == [4, 4])
-    assert squares == dict(zip(DEVICES, [4, 4, 1, 1]))  # a kernel and two moments, and for each replica an accumulator
-    # The second replica gets each kernel and returns its gradient. Each user of the tied table does the same with it.
-    assert journeys(run, (4, 4)) == [(0, 2), (1, 3), (2, 0), (3, 1)]
-    assert journeys(run, (6, 4)) == [(0, 1), (0, 2), (0, 3), (1, 0), (2, 0), (3, 0)]
+    assert squares == dict(zip(DEVICES, [4, 4, 4, 4]))  # a kernel, two moments and an accumulator
+    # Collectives carry the gradients, and no weight follows. The tied table and its gradient stay within each replica.
+    assert shorter.devices_of("CollectiveReduce", "CollectiveReduceV2") == {0, 1, 2, 3}
+    assert journeys(shorter, (4, 4)) == []
+    assert journeys(shorter, (6, 4)) == [(0, 1), (1, 0), (2, 3), (3, 2)]
 
 
-def test_sharding_divides_optimizer_state_and_keeps_names_and_shapes():
+def test_sharding_deals_out_small_variables_and_keeps_names_and_shapes():
     def layout(**options):
         with tf.Graph().as_default(), workers(2):
             stages = [lambda ids: tf.reduce_sum(dense("b", dense("a", tf.one_hot(ids, 4))))]
             (run,) = trained(stages, [2], replicas=2, **options)
             variables = {variable.op.name: variable.shape for variable in tf.global_variables()}
-        assert journeys(run, (4, 4)) == [(0, 1), (0, 1), (1, 0), (1, 0)]
+        assert journeys(run, (4, 4)) == ([(0, 1), (0, 1), (1, 0), (1, 0)] if options else [])
         held = Counter()
         for name, shape in variables.items():
             held[residents(run)[name].device] += shape.num_elements() * ("Adam" in name)

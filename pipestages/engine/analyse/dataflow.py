@@ -57,6 +57,13 @@ class Dataflow:
             self.after[op] = self._ordering_edges(op)
         return [tensor.op for tensor in op.inputs] + self.after[op]
 
+    def adopt(self, ops: List[tf.Operation]) -> None:
+        """Let `ops`, which spell out a branch in the update, be copied as its own are. They do not become live."""
+        own = set(ops)
+        for op in ops:
+            self.trace.origins[op], self.rates[op] = Origin(Phase.UPDATE), Rate.UPDATE
+            self.after[op] = [source for source in op.control_inputs if source in own]
+
     def variables(self, op: tf.Operation) -> List[tf.Tensor]:
         """The handles of the variables that `op` reads or writes."""
         effects = self.effects(op)

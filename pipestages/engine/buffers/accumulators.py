@@ -1,7 +1,7 @@
 """Sums over a step's micro-batches, kept in place on the device that makes the terms."""
 
 from dataclasses import dataclass
-from typing import List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence
 
 from pipestages.core.options import ReductionMethod
 from pipestages.engine.buffers.micro_batch import MicroBatch
@@ -48,6 +48,10 @@ class Accumulator:
         self._sums = [RawVariable("accumulator", like.dtype, self._shape, device) for device in devices]
         # Dividing the total once saves a pass per micro-batch, but a 16-bit sum could overflow before that.
         self._divides_terms = reduction.method is ReductionMethod.MEAN and like.dtype.size < 4
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self._dtype
 
     def reset(self) -> List[tf.Operation]:
         resets = []
@@ -130,6 +134,16 @@ class RowAccumulator(Accumulator):
         with tf.device(self._sums[copy].device):
             total = self._sums[copy].read()
             return total if self._field == "rows" else _divided(total, self._reduction.placement.replicas)
+
+
+def summed(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    """A device may hold several parts of a tied weight's gradient, and sends only their sum."""
+    sums: Dict[str, tf.Tensor] = {}
+    for part in parts:
+        with tf.device(part.device):
+            sums[part.device] = sums[part.device] + part if part.device in sums else part
+    first, *others = sums.values()
+    return sum(others, first)
 
 
 def _factor_dtype(dtype: tf.DType) -> tf.DType:

@@ -1,7 +1,7 @@
 """Moves variables and ops to the devices where they belong, where the scope that they were made in did not."""
 
 from collections import Counter
-from typing import Dict, List, Mapping, Sequence, Set
+from typing import Dict, List, Mapping, Sequence, Set, Tuple
 
 from pipestages import tfcompat
 from pipestages.cluster import host_device
@@ -16,7 +16,7 @@ def place_variables(
     """Give each variable of the stages to the first that uses it, unless the user chose its device.
 
     With `divide`, each trainable one goes to one copy of that stage, the largest first and to whichever holds least.
-    An optimizer keeps its state and does its work beside the variable, so this comes before the optimizer is traced.
+    State that is not sliced stays beside its variable, so this comes before the optimizer is traced.
     """
     if not placement.is_spread:
         return
@@ -32,6 +32,13 @@ def place_variables(
         elif not variable.device:
             moves[variable] = devices[0]
     _move({variable: device for variable, device in moves.items() if device != variable.device})
+
+
+def counterparts(placement: Placement) -> Dict[str, Tuple[str, ...]]:
+    """For each device of a stage, that stage's device in every copy. Empty unless copies have devices of their own."""
+    stages = {tuple(_devices_of(placement, stage)) for stage in range(len(placement.stage_devices))}
+    found = {device: devices for devices in stages for device in devices}
+    return found if placement.copies > 1 and len(found) == placement.copies * len(stages) else {}
 
 
 def place_ops(ops: Sequence[tf.Operation], placement: Placement) -> None:

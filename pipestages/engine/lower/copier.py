@@ -1,7 +1,7 @@
 """`Copier`: makes the copies of traced ops that run, in a segment or in the update."""
 
 import copy
-from typing import Dict, Iterable, List, Optional, Sequence
+from typing import Any, Dict, Iterable, List, Optional, Sequence
 
 from pipestages import tfcompat
 from pipestages.engine.analyse.dataflow import Dataflow, Rate
@@ -100,7 +100,7 @@ class Copier:
         passes = op.type in _PASS_THROUGH or (op.type == "IdentityN" and self.region.is_compiling)
         return inputs if passes and not waits and self._flow.rates[op] is not Rate.UPDATE else []
 
-    def remake(self, op: tf.Operation, inputs: List[tf.Tensor]) -> tf.Operation:
+    def remake(self, op: tf.Operation, inputs: List[tf.Tensor], shapes: Sequence[Any] = ()) -> tf.Operation:
         """An op like `op` on these inputs. Unlike `copy`, it does not stand for `op` from then on."""
         node = op.node_def
         for name in set(_DROPPED_ATTRIBUTES) & set(node.attr):
@@ -119,7 +119,7 @@ class Copier:
         moves = [] if self._flow.is_update(op) else [follow_caller(self._flow.trace.devices)]
         edit_calls(node, name_under(tf.get_default_graph().get_name_scope()), *moves)
         with tf.control_dependencies(waits):
-            made = copy_op(op, inputs, node)
+            made = copy_op(op, inputs, node, shapes)
         if self.region.gate and (any(called_functions(node)) or tfcompat.function_definition(made.graph, node.op)):
             # TensorFlow takes a call apart, and the parts that use only weights would run while the slot is off.
             tfcompat.set_control_inputs(made, list(dict.fromkeys([*made.control_inputs, self.region.gate])))

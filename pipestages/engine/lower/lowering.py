@@ -1,9 +1,10 @@
 """Lowers the partitioned pipeline to loops.
 
-    lock, and clear what a failed run left
+    lock, clear what a failed run left, and bring the copies' mirrors up to date
     for each step:
         read the weights, and compute what depends on them alone; reset the accumulators
         side by side: loops that deal out the infeed, one for each device of each copy, and the transfers between them
+        sum each stage's gradients over the copies, once its loops have ended
         update, and commit
 
 These are version 1 loops and conditionals, which both TensorFlow 1.15 and 2 run in the same executor as the stages'
@@ -21,11 +22,14 @@ from pipestages.engine.analyse.dataflow import Dataflow
 from pipestages.engine.analyse.replicas import Divergence
 from pipestages.engine.buffers.accumulators import Reduction
 from pipestages.engine.buffers.feeds import Reader
+from pipestages.engine.buffers.mirrors import Mirrors
 from pipestages.engine.devices.placement import Placement
 from pipestages.engine.kernels.compiler import Compiler
 from pipestages.engine.lower.copier import Copier
 from pipestages.engine.lower.device_loop import DeviceLoops
+from pipestages.engine.lower.exchange import Exchange, StageEnds
 from pipestages.engine.lower.randomness import Seeder, StepCounter
+from pipestages.engine.lower.replication import Replication
 from pipestages.engine.lower.resources import Depths, Resources
 from pipestages.engine.lower.tables import Tables
 from pipestages.engine.lower.update import Update
@@ -33,6 +37,7 @@ from pipestages.engine.lower.weights import Weights
 from pipestages.engine.partition.merging import set_products_aside
 from pipestages.engine.partition.partitioner import make_partition
 from pipestages.engine.partition.recomputation import Recomputer
+from pipestages.graph.effects import PYTHON_OPS, nodes_within
 from pipestages.graph.loops import after, repeat
 from pipestages.graph.storage import Fifo, Lock
 from pipestages.graph.types import Dependency, Integer
@@ -89,16 +94,17 @@ class Lowering:
         """The op that makes all the steps of a run."""
         readers = self._spec.infeed.native.readers(self._placement.of_stage(0)) if self._resources.feeds else []
         rows = self._rows()
+        replication = Replication(self._flow, self._divergence, self._placement, self._spec.divides_optimizer_state)
         # Snapshots come before any update. Runs from two threads would share the channels, so they take turns.
         with after([*self._flow.trace.inputs, *self._flow.preconditions]):
-            return tf.group(self.lock.holding(lambda: [self._steps(rows, readers)]))
+            return tf.group(self.lock.holding(lambda: [self._steps(rows, readers, replication)]))
 
     def without_update(self, make_copier: Callable[..., Copier], readers: Sequence[Reader]) -> tf.Operation:
         """The op that runs one step's micro-batches, and leaves every variable as it was."""
         rows = self._rows()
         with after(self._resources.begin_run()), self._compiler.region() as region:
             shared = make_copier(self._flow, self._seeder, tf.constant(0, tf.int64), region)
-            end = tf.group(self._micro_batches(shared, rows, readers))
+            end = tf.group(self._micro_batches(shared, rows, readers, None)[0])
             region.finish([end])
         return end
 
@@ -106,39 +112,47 @@ class Lowering:
         with tf.device(host_device()):
             return self._tables.rows(self._counts.micro_batches)
 
-    def _steps(self, rows: Dict[int, tf.Tensor], readers: Sequence[Reader]) -> tf.Tensor:
-        with after(self._resources.begin_run()):
+    def _steps(self, rows: Dict[int, tf.Tensor], readers: Sequence[Reader], replication: Replication) -> tf.Tensor:
+        with after(self._resources.begin_run() + replication.begin_run()):
             first = tf.identity(self.step_counter.read())
         if isinstance(self._counts.steps, int) and self._counts.steps == 1:
-            return self._step(first, rows, readers)  # a loop would take an op to let each variable in
+            return self._step(first, rows, readers, replication)  # a loop would take an op to let each variable in
         end = first + tf.cast(self._counts.steps, tf.int64)
         return tf.while_loop(
             lambda step: step < end,
-            lambda step: self._step(step, rows, readers),
+            lambda step: self._step(step, rows, readers, replication),
             [first],
             parallel_iterations=1,
             back_prop=False,
             name="step",
         )
 
-    def _step(self, step: tf.Tensor, rows: Dict[int, tf.Tensor], readers: Sequence[Reader]) -> tf.Tensor:
+    def _step(
+        self, step: tf.Tensor, rows: Dict[int, tf.Tensor], readers: Sequence[Reader], replication: Replication
+    ) -> tf.Tensor:
         with self._compiler.region() as region:
             shared = Copier(self._flow, self._seeder, step, region)
             with after([step]):  # or the reads would not wait for the last step's update
-                ends = self._micro_batches(shared, rows, readers)
+                ends, stage_ends = self._micro_batches(shared, rows, readers, replication.mirrors)
+            exchange = Exchange(replication, self._resources)
+            with tf.name_scope("exchange"):
+                ends += exchange.reduce(stage_ends, self._stages_that_may_fail())
             with after(ends):
                 ends += self._resources.verdicts()
             with after(ends), tf.name_scope("update"):
-                done = Update(self._flow, self.partition, self._resources, self._divergence, shared).run()
+                done = Update(self._flow, self.partition, self._resources, self._divergence, shared).run(exchange)
                 with after(done):
                     counted = self.step_counter.write(step + 1)
             region.finish([counted])
         with tf.control_dependencies([counted]):
             return step + 1
 
-    def _micro_batches(self, shared: Copier, rows: Dict[int, tf.Tensor], readers: Sequence[Reader]) -> List[Dependency]:
+    def _micro_batches(
+        self, shared: Copier, rows: Dict[int, tf.Tensor], readers: Sequence[Reader], mirrors: Optional[Mirrors]
+    ) -> Tuple[List[Dependency], StageEnds]:
+        """What marks the end of all, and of each stage."""
         resources, turns = self._resources, self._counts.micro_batches * self._placement.fold
-        weights = Weights(self._flow, self._placement, shared)
+        weights = Weights(self._flow, self._placement, shared, mirrors)
         loops = [
             (slots, rows[device], copy, weights.for_loop([self.partition.segments[key] for key in slots], copy))
             for copy in range(self._placement.copies)
@@ -147,8 +161,25 @@ class Lowering:
         ends = weights.reads + resources.transfers.run(turns)
         for number, reader in enumerate(readers):
             ends.append(_deal(reader, resources.feeds[number :: len(readers)], turns))
-        with after(resources.begin_step(shared) + weights.mirrored):
-            return ends + [end for loop in loops for end in self._loops.run(*loop)]
+        with after(resources.begin_step(shared) + weights.fetched):
+            ran = [self._loops.run(*loop) for loop in loops]
+        stage_ends: Dict[int, List[tf.Operation]] = {}
+        for (slots, *_), own in zip(loops, ran):
+            end = tf.group(own)
+            for stage in {key.stage for key in slots}:
+                stage_ends.setdefault(stage, []).append(end)
+        return ends + [end for own in ran for end in own], stage_ends
+
+    def _stages_that_may_fail(self) -> List[int]:
+        """Those with checks or Python, which can raise an error even after their results have been used."""
+
+        def may_fail(op: tf.Operation) -> bool:
+            return self._flow.effects(op).acts or any(
+                one.op in PYTHON_OPS for one in nodes_within(op.graph, op.node_def)
+            )
+
+        segments = self.partition.segments if self._placement.copies > 1 else {}
+        return sorted({key.stage for key, segment in segments.items() if any(map(may_fail, segment.ops))})
 
 
 def _deal(reader: Reader, feeds: Sequence[Fifo], turns: Integer) -> tf.Tensor:

@@ -4,18 +4,21 @@ What all replicas have in common is computed once. What differs is computed in a
 *pass* for each round of cross-replica ops:
 
     accumulated gradients --(pass 1: per replica, summed)--> common ops --(pass 2, if any)--> ... --> writes
+
+Where copies of the pipeline run side by side, each repeats the common ops on weights for itself: see `RepeatedUpdate`.
 """
 
 from typing import Dict, List, Optional, Sequence
 
 from pipestages.engine.analyse.dataflow import Dataflow, Rate
 from pipestages.engine.analyse.replicas import Divergence
-from pipestages.engine.buffers.accumulators import Accumulator
+from pipestages.engine.buffers.accumulators import Accumulator, summed
 from pipestages.engine.buffers.all_reduce import group_result
 from pipestages.engine.buffers.micro_batch import MicroBatch
 from pipestages.engine.lower.copier import Copier
+from pipestages.engine.lower.exchange import Exchange
+from pipestages.engine.lower.repeated_update import RepeatedUpdate
 from pipestages.engine.lower.resources import Resources
-from pipestages.engine.lower.weights import SharedReads
 from pipestages.engine.partition.segments import Partition
 from pipestages.engine.trace import marks
 from pipestages.engine.trace.gradients import Gradient
@@ -41,11 +44,11 @@ class Update:
         self._latest = [(partition.segments[key].latest, one.take()) for key, one in resources.latest.items()]
         self._group_sums: Dict[tf.Operation, tf.Tensor] = {}
 
-    def run(self) -> List[tf.Operation]:
+    def run(self, exchange: Exchange) -> List[tf.Operation]:
         state, enqueues = self._resources.state, self._flow.trace.context.enqueues
         self._common.bind(state, [one.working_copies[0].handle for one in state.values()])
         with tf.control_dependencies([op for one in state.values() for op in one.average_replicas()]):
-            applied = [tf.group(self._apply())]
+            applied = [tf.group(self._apply(exchange))]
         with tf.control_dependencies(applied):
             own = [enqueue for enqueue in enqueues if self._flow.is_update(enqueue.op)]
             ready = self._pass([], own) if own else []
@@ -57,8 +60,10 @@ class Update:
         entries = [[tensor[:, 0] for tensor in tensors] if one_replica else tensors for tensors in entries]
         return applied + commits + [enqueue.store.publish(tensors) for enqueue, tensors in zip(enqueues, entries)]
 
-    def _apply(self) -> List[Dependency]:
-        flow, differing, reads = self._flow, self._divergence.ops, SharedReads(self._flow, self._common)
+    def _apply(self, exchange: Exchange) -> List[Dependency]:
+        flow, differing = self._flow, self._divergence.ops
+        means = {total: [self._mean(total, one) for one in sums] for total, sums in exchange.sums.items()}
+        common = RepeatedUpdate(flow, exchange.replication, self._common, means)
         if self._placement.replicas == 1:
             self._bind_latest(self._common, 0)
         ends: List[Dependency] = []
@@ -66,7 +71,7 @@ class Update:
         for ops in self._rounds():
             joins = [op for op in ops if self._ends_pass(op)]
             passes += self._pass(joins, []) if joins else []
-            for op in ops:
+            for op in (op for op in ops if not (op in self._gradients and op.outputs[0] in means)):
                 if op in self._group_sums and op not in differing:
                     self._common.bind(op.outputs, [self._group_result(op, 0)])
                 elif op in self._gradients and op not in differing:
@@ -74,10 +79,10 @@ class Update:
                         self._common.bind(op.outputs, [self._total(self._gradients[op], None)])
                 elif op not in differing:
                     waits = any(need in differing or need in self._group_sums for need in flow.after[op])
-                    reads.copy(op, passes if waits else [])
+                    common.copy(op, passes if waits else [])
                     if flow.effects(op).must_run or op in flow.trace.results:
-                        ends.append(self._common.copies[op])
-        return ends + passes
+                        ends += common.ends(op)
+        return ends + passes + exchange.gather_weights(ends + passes)
 
     def _ends_pass(self, op: tf.Operation) -> bool:
         return self._divergence.joins(op) or (op in self._divergence.ops and self._flow.effects(op).must_run)
@@ -151,17 +156,14 @@ class Update:
             parts = [one.total(*where) for where in sums for one in self._accumulators[gradient]]
             if gradient.field:
                 return tf.concat(parts, 0)
-            parts = _summed_by_device(parts)
-            total = sum(parts[1:], parts[0])
-            total = total if len(sums) == 1 else total / len(sums)
-            total = total if self._weight is None else tf.div_no_nan(total, tf.cast(self._weight, total.dtype))
-            return tf.cast(total, gradient.total.dtype)
+            return self._scaled(summed(parts), len(sums), gradient.total.dtype)
 
+    def _mean(self, placeholder: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        """The mean of all replicas' gradients, on the device that has `total`, the sum over the copies."""
+        with tf.device(total.device), self._common.region.compiling():
+            return self._scaled(total, self._placement.copies, placeholder.dtype)
 
-def _summed_by_device(parts: Sequence[tf.Tensor]) -> List[tf.Tensor]:
-    """A device may hold several parts of a tied weight's gradient, and sends only their sum."""
-    sums: Dict[str, tf.Tensor] = {}
-    for part in parts:
-        with tf.device(part.device):
-            sums[part.device] = sums[part.device] + part if part.device in sums else part
-    return list(sums.values())
+    def _scaled(self, total: tf.Tensor, terms: int, dtype: tf.DType) -> tf.Tensor:
+        total = total if terms == 1 else total / terms
+        total = total if self._weight is None else tf.div_no_nan(total, tf.cast(self._weight, total.dtype))
+        return tf.cast(total, dtype)

@@ -1,9 +1,11 @@
 """A step's reads and casts of weights, which come before its first micro-batch and reach each device once."""
 
-from typing import ContextManager, Dict, List, Sequence, Tuple
+from typing import ContextManager, Dict, List, Optional, Sequence, Tuple
 
 from pipestages.engine.analyse.dataflow import Dataflow, Rate
+from pipestages.engine.buffers.mirrors import Mirrors
 from pipestages.engine.devices.placement import Placement
+from pipestages.engine.devices.variables import counterparts
 from pipestages.engine.lower.copier import Copier
 from pipestages.engine.partition.segments import Segment
 from pipestages.engine.trace.recorder import Phase
@@ -25,7 +27,7 @@ class SharedReads:
             return copier.copy_beside_inputs(op, after)
         first = self._firsts.setdefault((op.inputs[0], frozenset(self._flow.after[op])), op)
         if first is op:
-            with tf.device(op.inputs[0].device or op.device):
+            with tf.device(copier.value(op.inputs[0]).device or op.device):
                 return copier.copy(op, after)
         copier.bind(op.outputs, copier.values(first.outputs))
         copier.copies[op] = copier.copies[first]
@@ -36,20 +38,23 @@ class Weights:
 
     Attributes:
         reads: what the update has to wait for.
-        mirrored: what the device loops have to wait for.
+        fetched: what the device loops have to wait for.
     """
 
-    def __init__(self, flow: Dataflow, placement: Placement, shared: Copier) -> None:
-        self._flow, self._placement = flow, placement
+    def __init__(self, flow: Dataflow, placement: Placement, shared: Copier, mirrors: Optional[Mirrors]) -> None:
+        self._flow, self._placement, self._counterparts = flow, placement, counterparts(placement)
         self._scope, self._ops = tf.get_default_graph().get_name_scope(), flow.at(Rate.STEP)
         reads = SharedReads(flow, shared)
         for op in self._ops:
             with self._named(op):
                 reads.copy(op)
-        self._copiers = [shared] + [self._for_copy(copy, shared.child()) for copy in range(1, placement.copies)]
-        self._mirrors: Dict[Tuple[tf.Tensor, str], RawVariable] = {}
-        self.reads = list(dict.fromkeys(shared.copies[op] for op in self._ops if flow.effects(op).reads))
-        self.mirrored: List[tf.Operation] = []
+        own = [mirrors.in_copy(copy) if mirrors else {} for copy in range(placement.copies)]
+        self._copiers = [self._for_copy(copy, shared, handles) for copy, handles in enumerate(own)]
+        self._fetches: Dict[Tuple[tf.Tensor, str], RawVariable] = {}
+        made = [copier.copies.get(op) for copier in self._copiers for op in self._ops if flow.effects(op).reads]
+        made += [shared.copies[op] for op in self._ops if flow.effects(op).reads]
+        self.reads = [op for op in dict.fromkeys(made) if op is not None]
+        self.fetched: List[tf.Operation] = []
 
     def for_loop(self, segments: Sequence[Segment], copy: int) -> Copier:
         """The values that one device's loop starts from."""
@@ -58,33 +63,45 @@ class Weights:
         # A stage's own conditionals and loops take variables, not values, and would read them from afar every time.
         handles = [handle for segment in segments for op in segment.ops for handle in flow.variables(op)]
         for handle in dict.fromkeys(handles) if self._placement.is_spread else ():
-            if handle.dtype == tf.resource and handle not in flow.state and handle.device != device:
-                copier.bind([handle], [self._mirror(handle, device).handle])
+            if handle.dtype == tf.resource and handle not in flow.state and copier.value(handle).device != device:
+                copier.bind([handle], [self._fetch(handle, copier.value(handle), device).handle])
         return copier
 
-    def _for_copy(self, copy: int, copier: Copier) -> Copier:
-        """Redo on this copy's devices what its stages derive from the weights, so that only the weights travel."""
-        trace = self._flow.trace
+    def _for_copy(self, copy: int, shared: Copier, mirrors: Dict[tf.Tensor, tf.Tensor]) -> Copier:
+        """Read this copy's mirrors, and redo on its devices what its stages derive from the weights."""
+        if copy == 0 and all(handle is mirror for handle, mirror in mirrors.items()):
+            return shared
+        trace, copier = self._flow.trace, shared.child()
+        copier.bind(mirrors, mirrors.values())
+        reads = SharedReads(self._flow, copier)
         for op in self._ops:
-            origin = trace.origins.get(op)
-            if self._flow.effects(op).reads:
-                continue
+            origin, handles = trace.origins.get(op), self._flow.variables(op)
+            if not all(handle in mirrors for handle in handles):
+                continue  # its result travels
             with self._named(op):
-                if origin and origin.phase is Phase.FORWARD and op.device == trace.devices[origin.stage]:
+                if op.type == "ReadVariableOp":
+                    reads.copy(op)
+                elif handles:
+                    with tf.device(mirrors[handles[0]].device):
+                        copier.copy(op)
+                elif origin and origin.phase is Phase.FORWARD and op.device == trace.devices[origin.stage]:
                     with tf.device(self._placement.name(origin.stage, copy)):
+                        copier.copy(op)
+                elif op.device in self._counterparts:
+                    with tf.device(self._counterparts[op.device][copy]):
                         copier.copy(op)
                 else:
                     copier.copy_beside_inputs(op)
         return copier
 
-    def _mirror(self, handle: tf.Tensor, device: str) -> RawVariable:
-        if (handle, device) not in self._mirrors:
+    def _fetch(self, handle: tf.Tensor, source: tf.Tensor, device: str) -> RawVariable:
+        """A variable on `device` that gets the value of `source`, which stands for `handle`, in each step."""
+        if (handle, device) not in self._fetches:
             dtype, shape = handle.op.get_attr("dtype"), tf.TensorShape(handle.op.get_attr("shape"))
-            mirror = self._mirrors[handle, device] = RawVariable("mirror", dtype, shape, device)
-            with tf.device(handle.device):
-                value = tf.raw_ops.ReadVariableOp(resource=self._copiers[0].value(handle), dtype=dtype)
-            self.mirrored.append(mirror.assign(value))
-        return self._mirrors[handle, device]
+            fetched = self._fetches[handle, device] = RawVariable("fetched", dtype, shape, device)
+            with tf.device(source.device):
+                self.fetched.append(fetched.assign(tf.raw_ops.ReadVariableOp(resource=source, dtype=dtype)))
+        return self._fetches[handle, device]
 
     def _named(self, op: tf.Operation) -> ContextManager[str]:
         """Errors quote an op's name, which should say its stage."""

@@ -16,7 +16,7 @@ from pipestages.engine.devices.variables import place_variables
 from pipestages.engine.trace import marks
 from pipestages.engine.trace.gradients import Gradient, trace_gradients
 from pipestages.engine.trace.recorder import Origin, Phase, Recorder
-from pipestages.tfcompat import nest, tf
+from pipestages.tfcompat import nest, redirected, tf
 
 
 @dataclass
@@ -243,7 +243,7 @@ def _trace_update(trace: Trace, optimization: OptimizerFunctionOutput, dtype: An
     trace.gradients, pairs = trace_gradients(
         trace.recorder, optimization, trace.last_stage, dtype, trace.context.keeps_rows
     )
-    with trace.recorder.scope(Origin(Phase.UPDATE), "the optimizer's apply_gradients"):
+    with trace.recorder.scope(Origin(Phase.UPDATE), "the optimizer's apply_gradients"), redirected.using_handles():
         applied = optimization.opt.apply_gradients(
             pairs, *optimization.apply_gradients_args, **optimization.apply_gradients_kwargs
         )
