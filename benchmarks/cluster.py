@@ -1,10 +1,8 @@
-"""`python -m benchmarks.cluster`: prints the tables of docs/cluster.md. It needs Linux, and `speed` an idle machine."""
+"""`python -m benchmarks.cluster`: the tables of docs/cluster.md. It needs Linux, and for times an idle machine."""
 
 import argparse
-import contextlib
-import tempfile
 from pathlib import Path
-from typing import Any, Iterator, List
+from typing import Any, List
 
 import numpy as np
 
@@ -12,18 +10,19 @@ from benchmarks.contenders import processes
 from benchmarks.contenders.cluster_workers import Workers
 from benchmarks.contenders.processes import ENGINE, PEER
 from benchmarks.reporting import print_table
-from benchmarks.tables import speed
+from benchmarks.tables import cluster_sizes, speed
 from benchmarks.workloads import DEVICES, WORKLOADS, Workload
+from pipestages.schedule import Costs, build_schedule, simulate
 
 CLUSTER = "two workers"
 CHOICES = [name for name, workload in WORKLOADS.items() if workload.kind in ("transformer", "convolution")]
-_PIPELINE, _BERT = "benchmarks.contenders.engine:prepare", "benchmarks.contenders.cluster_bert:prepare"
+_WAITS, _HOSTS, _DELAY = "benchmarks.contenders.cluster_waits:prepare", 4, 0.005
 
 
 def print_speed(arguments: argparse.Namespace) -> None:
     def start(name: str, workload: Workload, folder: Path) -> Any:
         if name == CLUSTER:
-            return Workers(name, _PIPELINE, workload, DEVICES, folder)
+            return Workers(cluster_sizes.PIPELINE, workload, DEVICES, folder)
         return processes.start(name, workload, folder)
 
     def row(workload: Workload) -> List[str]:
@@ -35,45 +34,40 @@ def print_speed(arguments: argparse.Namespace) -> None:
     print_table(header, (row(WORKLOADS[name]) for name in arguments.workloads))
 
 
+def print_delay(arguments: argparse.Namespace) -> None:
+    from benchmarks.tables import waiting  # here, since it loads TensorFlow
+
+    costs, schedules = Costs(*[waiting.WAIT] * 3, latency=_DELAY), waiting.OVER_A_NETWORK
+    with cluster_sizes.on_hosts(_WAITS, WORKLOADS[CHOICES[0]], _HOSTS, _DELAY, devices=_HOSTS) as workers:
+        rounds = [workers.run(len(schedules))[1] for _ in range(1 + arguments.rounds)]
+    rows = []
+    for schedule, measured in zip(schedules, np.median(rounds[1:], axis=0)):
+        simulated = simulate(build_schedule(schedule, range(_HOSTS), waiting.COUNT), costs).step_time
+        rows.append([schedule.name, f"{simulated:.2f}", f"{measured / simulated - 1:+.1%}"])
+    print_table(["schedule", "simulated s", "measured"], rows)
+
+
 def print_traffic(arguments: argparse.Namespace) -> None:
-    def row(workload: Workload) -> List[str]:
-        with _workers(_PIPELINE, workload, DEVICES) as workers:
-            # The first step sends the graph too, and other programs can only add to a count.
-            moved = min(workers.bytes_of_a_step() for _ in range(4)) / workload.count
-        least = 3 * workload.data("inputs")[0].nbytes  # the activation, the target beside it, and the gradient
-        return [workload.name, f"{moved:,.0f}", f"{least:,}", f"{moved / least:.3f}"]
-
-    header = ["workload", "bytes per micro-batch", "minimum", "ratio"]
-    print_table(header, (row(WORKLOADS[name]) for name in arguments.workloads))
-
-
-def print_memory(arguments: argparse.Namespace) -> None:
-    losses = []
-
-    def row(count: int) -> List[str]:
-        with _workers(_BERT, WORKLOADS["bert-mini-4x16"], count) as workers:
-            losses.append(workers.run(2)[1])
-            np.testing.assert_allclose(losses[-1], losses[0], rtol=1e-3, err_msg=f"{count} workers train otherwise")
-            return [str(count), "; ".join(f"{peak / 1e6:,.0f}" for peak in workers.peak_bytes())]
-
-    print_table(["workers", "peak memory of each, the chief first (MB)"], map(row, arguments.workers))
-
-
-@contextlib.contextmanager
-def _workers(target: str, workload: Workload, count: int) -> Iterator[Workers]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        yield stack.enter_context(contextlib.closing(Workers("workers", target, workload, count, Path(folder))))
+    print_table(
+        cluster_sizes.TRAFFIC_HEADER, (cluster_sizes.traffic_row(WORKLOADS[one]) for one in arguments.workloads)
+    )
 
 
 def main() -> None:
-    tables = {"speed": print_speed, "traffic": print_traffic, "memory": print_memory}
+    tables = {
+        "speed": print_speed,
+        "delay": print_delay,
+        "traffic": print_traffic,
+        "replicas": lambda _: print_table(cluster_sizes.REPLICAS_HEADER, cluster_sizes.replicas_rows()),
+        "state": lambda _: print_table(cluster_sizes.STATE_HEADER, cluster_sizes.state_rows()),
+        "memory": lambda _: print_table(cluster_sizes.LARGE_HEADER, cluster_sizes.large_rows()),
+    }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--workloads", nargs="+", choices=CHOICES, default=CHOICES, help="for speed and traffic")
     parser.add_argument("--skip-peer", action="store_true", help="the peer needs torch")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each contender in each round")
-    parser.add_argument("--workers", nargs="+", type=int, default=[1, 2, 4], help="for the memory of BERT-base")
     arguments = parser.parse_args()
     tables[arguments.table](arguments)
 

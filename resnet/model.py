@@ -13,7 +13,8 @@ from pipestages.run.storage.reading import saved_config
 from pipestages.tfcompat import tf
 from resnet import labels, pretrained, saved_runs, settings
 from resnet.data import folders
-from resnet.data.catalogue import DATASETS, open_source
+from resnet.data.catalogue import DATASETS
+from resnet.data.loaders import Loader, source_of
 from resnet.data.source import MissingData, Source
 from resnet.data.streams import GENERATED_EXAMPLES, Streams
 from resnet.keys import KEYS
@@ -55,17 +56,17 @@ class ResNetModel(Model):
         return program_of(compose.pipeline_arguments(network, assignment), list(network.outputs), assignment)
 
     def train_data(self, start: int) -> Any:
-        source = self._source(Mode.TRAIN)
-        return self._streams.generated(start) if source is None else self._streams.training(source, start)
+        loader = self._loader(Mode.TRAIN)
+        return self._streams.generated(start) if loader is None else self._streams.training(loader, start)
 
     def examples(self, mode: Mode) -> Optional[Examples]:
         try:
-            source = self._source(mode)
+            loader = self._loader(mode)
         except MissingData as error:
             hint = " To label your own images, set predict_file." if mode is Mode.PREDICT else ""
             raise MissingData(f"{error}{hint}") from None
-        if source is not None:
-            return self._streams.in_order(source)
+        if loader is not None:
+            return self._streams.in_order(loader)
         if self.config["generated_data"]:
             return Examples(self._streams.generated(0).unbatch().take(GENERATED_EXAMPLES), GENERATED_EXAMPLES)
         return None
@@ -119,16 +120,19 @@ class ResNetModel(Model):
     def _streams(self) -> Streams:
         return Streams(self.config)
 
+    def _loader(self, mode: Mode) -> Optional[Loader]:
+        source = self._source(mode)
+        return None if source is None else Loader(self.config, self._read_as(mode), source)
+
+    def _read_as(self, mode: Mode) -> Mode:
+        return Mode.EVAL if mode is Mode.PREDICT and not self.config["predict_file"] else mode
+
     def _source(self, mode: Mode) -> Optional[Source]:
-        """The examples of a mode, opened once. None for generated data, or where there is nothing to evaluate."""
-        if mode is Mode.PREDICT and not self.config["predict_file"]:
-            mode = Mode.EVAL
+        """The examples of a mode, opened once."""
+        mode = self._read_as(mode)
         if mode not in self._sources:
-            if mode is Mode.PREDICT:
-                self._sources[mode] = folders.open_files(self.config["predict_file"])
-            elif not self.config["generated_data"]:
-                self._sources[mode] = open_source(self.config, training=mode is Mode.TRAIN)
-        return self._sources.get(mode)
+            self._sources[mode] = source_of(self.config, mode)
+        return self._sources[mode]
 
     def _global_batch(self) -> int:
         return self.config["micro_batch_size"] * self.config["gradient_accumulation_count"] * self.config["replicas"]

@@ -1,15 +1,17 @@
-"""BERT-base pre-training in four stages, for the table of memory: AdamW, four micro-batches of one sequence."""
+"""BERT-base pre-training for the tables of a cluster: AdamW, and micro-batches of one sequence."""
 
 from dataclasses import replace
-from typing import Callable
+from typing import Any, Callable, Dict, Tuple
 
 import numpy as np
 
 import bert
 import pipestages as ps
 from benchmarks.models import bert_data
-from benchmarks.workloads import TOKENS, Workload
+from benchmarks.workloads import TOKENS, WORKLOADS, Workload
+from pipestages import cluster
 from pipestages.tfcompat import tf
+from pipestages.tfcompat.redirected import Redirected
 
 OPTIONS = {
     "model": "bert",
@@ -31,13 +33,35 @@ OPTIONS = {
 }
 
 
-def prepare(workload: Workload) -> Callable[[], float]:
+def _build(workload: Workload, changes: Dict[str, Any]) -> Tuple[ps.InfeedQueue, tf.Tensor]:
     fields = bert_data.fields(replace(workload, micro_batch=OPTIONS["micro_batch_size"]))
+    tf.set_random_seed(1)
+    infeed, outfeed = ps.InfeedQueue(tf.data.Dataset.from_tensor_slices(fields).repeat()), ps.OutfeedQueue()
+    with tf.control_dependencies(
+        [bert.build_network(infeed, outfeed, opts={**OPTIONS, **changes}, learning_rate=1e-4)]
+    ):
+        return infeed, outfeed.dequeue()[0]
+
+
+def prepare(workload: Workload, **changes: Any) -> Callable[[], float]:
     with tf.Graph().as_default():
-        tf.set_random_seed(1)
-        infeed, outfeed = ps.InfeedQueue(tf.data.Dataset.from_tensor_slices(fields).repeat()), ps.OutfeedQueue()
-        with tf.control_dependencies([bert.build_network(infeed, outfeed, opts=OPTIONS, learning_rate=1e-4)]):
-            losses = outfeed.dequeue()[0]
-        session = ps.Session()
+        (infeed, losses), session = _build(workload, changes), ps.Session()
         session.run([tf.global_variables_initializer(), infeed.initializer])
     return lambda: float(np.sum(session.run(losses)))
+
+
+def sizes(changes: Dict[str, Any]) -> Tuple[int, int]:
+    """The bytes of the weights, and of the optimizer's state on the fullest replica, counted in the graph."""
+    devices = [f"/device:CPU:{number}" for number in range(changes["replicas"])]
+    here = tuple(cluster.Worker("", "localhost:0", (device,), 1) for device in devices)
+    with cluster.using(cluster.Cluster("", here)), tf.Graph().as_default():
+        _build(WORKLOADS["bert-mini-4x16"], changes)
+        held = np.zeros(len(devices), np.int64)
+        for variable in (one for one in tf.global_variables() if not one.trainable):
+            slices = variable.store.handles if isinstance(variable, Redirected) else [variable.handle] * len(devices)
+            held += [_bytes(handle) for handle in slices]
+        return sum(_bytes(variable.handle) for variable in tf.trainable_variables()), int(held.max())
+
+
+def _bytes(handle: tf.Tensor) -> int:
+    return tf.TensorShape(handle.op.get_attr("shape")).num_elements() * handle.op.get_attr("dtype").size

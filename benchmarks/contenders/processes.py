@@ -22,13 +22,21 @@ _PEER = {"GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRES
 
 
 class Contender:
-    def __init__(self, name: str, commands: Sequence[Sequence[str]], variables: Dict[str, str], log: Path) -> None:
+    def __init__(
+        self,
+        name: str,
+        commands: Sequence[Sequence[str]],
+        variables: Dict[str, str],
+        log: Path,
+        entry: Sequence[str] = (),
+    ) -> None:
+        """`entry` goes before each command, to run it on another host."""
         self.name, self.log = name, log
         environment = {key: value for key, value in os.environ.items() if key not in _TUNED}
         with open(log, "w") as errors:
             self._processes = [
                 subprocess.Popen(
-                    [sys.executable, "-u", "-m", "benchmarks.contenders.worker", *command],
+                    [*entry, sys.executable, "-u", "-m", "benchmarks.contenders.worker", *command],
                     cwd=Path(__file__).resolve().parents[2],
                     env={**environment, **variables},
                     stdin=subprocess.PIPE,
@@ -38,6 +46,7 @@ class Contender:
                 )
                 for command in commands
             ]
+        self.pid = self._processes[0].pid
 
     def run(self, steps: int) -> Tuple[float, List[float]]:
         """Return the seconds for each step, and the steps' losses."""

@@ -4,6 +4,7 @@ import os
 from typing import Dict, List
 
 from pipestages.base.machine import cores
+from pipestages.cluster import recipes
 from pipestages.cluster.layout import Layout
 from pipestages.cluster.ports import port_in_use
 from pipestages.cluster.transport.routes import Routes
@@ -19,19 +20,14 @@ def start_server(layout: Layout, routes: Routes) -> str:
         jobs.setdefault(task.job, []).append(routes.address(task))
     _bypass_proxies(sorted({routes.address(task).rpartition(":")[0] for task in layout.tasks}))
     # A server's thread pools are fixed when it starts, whatever its sessions ask for.
-<<<<<<< HEAD
     config = tf.ConfigProto(intra_op_parallelism_threads=cores(), inter_op_parallelism_threads=max(cores(), 2))
     config.experimental.collective_group_leader = layout.tasks[0].name
-=======
-    pools = tf.ConfigProto(intra_op_parallelism_threads=cores(), inter_op_parallelism_threads=max(cores(), 2))
-    leader = min(spec.jobs)  # any task will do that all agree on
-    pools.experimental.collective_group_leader = f"/job:{leader}/replica:0/task:{min(spec.task_indices(leader))}"
->>>>>>> 56cd8d6 (Reduce replicas' gradients through collectives, and slice optimizer state)
     try:
         server = tf.distribute.Server(jobs, layout.own.job, layout.own.index, "grpc", config, start=False)
     except tf.errors.UnknownError:
         raise port_in_use(layout.own.port) from None
     _servers.append(server)
+    recipes.serve()
     target = tf.compat.as_str(server.target)
     routes.adopt(int(target.rpartition(":")[2]))
     server.start()

@@ -3,7 +3,7 @@
 import functools
 from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Set
 
-from pipestages import engine, tfcompat
+from pipestages import cluster, engine, tfcompat
 from pipestages.core.collectives import CrossReplicaOptimizer
 from pipestages.core.options import OptimizerFunctionOutput
 from pipestages.eager.batches import Fields, filled
@@ -103,7 +103,7 @@ class Tracer:
         value = arguments.get("initial_value")
         if tfcompat.is_tensor(value) and getattr(value, "graph", None) is self._graph:
             arguments["initial_value"] = functools.partial(_evaluated, self._graph, value)
-        with tf.init_scope():
+        with tf.device(None if cluster.current() else ""), tf.init_scope():  # the user has no worker's devices
             self._graph.made_variables.append(create(**arguments))
         return self._graph.made_variables[-1]
 

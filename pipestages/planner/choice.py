@@ -7,6 +7,7 @@ from pipestages import cluster
 from pipestages.base.values import whole_number
 from pipestages.core.backends import GRAPHCORE, choose_backend
 from pipestages.errors import UserError
+from pipestages.planner.costs.connections import measure_connection
 from pipestages.planner.costs.profiler import can_measure
 from pipestages.planner.search.best_plan import find_plan
 from pipestages.planner.search.plans import Limits, Plan, Profile, predict
@@ -29,8 +30,11 @@ def limits_for(devices: int, memory: Optional[float], schedule: object, recomput
 
 
 def choose_plan(profile: Profile, count: int, limits: Limits) -> Plan:
-    """`find_plan`, among the plans that the back end can run."""
+    """`find_plan`, among the plans that the back end can run. On a cluster, it first measures the connections."""
     if choose_backend() != GRAPHCORE:
+        joined = cluster.current()
+        if joined and min(len(joined.workers), limits.devices) > 1 and profile.connection is None:
+            profile = dataclasses.replace(profile, connection=measure_connection(joined, limits.devices))
         return find_plan(profile, count, limits)
     plans, choices = [], [False, True] if limits.recompute is None else [limits.recompute]
     for recompute in choices:  # IPUs recompute all stages or none

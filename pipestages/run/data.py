@@ -43,6 +43,9 @@ def padded_micro_batches(examples: Examples, micro_batch_size: int) -> tf.data.D
 
     A dataset that does not hold `examples.count` examples is an error, since the count decides which rows are scored.
     """
+    if examples.by_number:
+        numbers = tf.data.Dataset.range(examples.count).concatenate(tf.data.Dataset.range(1).repeat())
+        return examples.by_number(numbers.batch(micro_batch_size, drop_remainder=True), micro_batch_size)
     real = examples.dataset.map(lambda *example: (True, example))
     padding = examples.dataset.take(1).map(lambda *example: (False, example)).cache().repeat()
     complaint = f"[Bad data: the model's dataset does not hold {examples.count} examples, as it says]"

@@ -75,10 +75,13 @@ class Examples:
     Attributes:
         dataset: a finite `tf.data.Dataset` of single examples, in order.
         count: how many it holds.
+        by_number: makes a dataset of micro-batches from one of their examples' numbers, and the micro-batch size. With
+            it, each worker of a cluster reads only its own examples.
     """
 
     dataset: Any
     count: int
+    by_number: Optional[Callable[[Any, int], Any]] = None
 
 
 class Model(abc.ABC):

@@ -15,6 +15,6 @@ __all__ += export_lazily(
     __name__,
     {
         "pipestages.planner.search.best_plan": "find_plan",
-        "pipestages.planner.search.plans": "LayerCost Limits Plan Profile predict",
+        "pipestages.planner.search.plans": "Connection LayerCost Limits Plan Profile predict",
     },
 )

@@ -16,11 +16,15 @@ class Costs:
         forward: the time of F.
         input_gradient: the time of B.
         weight_gradient: the time of W.
+        transfer: the time for which its input, or that input's gradient, fills the connection to the stage before.
+        latency: the further time until that arrives. Neither counts within one device.
     """
 
     forward: float = 1.0
     input_gradient: float = 1.0
     weight_gradient: float = 1.0
+    transfer: float = 0.0
+    latency: float = 0.0
 
     def of(self, kind: Kind) -> float:
         """The time of one action.
@@ -52,7 +56,7 @@ class Simulation:
 
 
 def simulate(schedule: Schedule, costs: Union[Costs, Sequence[Costs], None] = None) -> Simulation:
-    """Simulate one step. Each action starts as soon as its device is free and its inputs exist; transfers are free.
+    """Simulate one step. Each action starts as soon as its device is free and its inputs have arrived.
 
     Args:
         schedule: the `Schedule` to run.
@@ -75,9 +79,18 @@ def simulate(schedule: Schedule, costs: Union[Costs, Sequence[Costs], None] = No
     free, busy = [0.0] * len(schedule.devices), [0.0] * len(schedule.devices)
     spans: Dict[Action, Tuple[float, float]] = {}
     ended: Dict[Action, float] = {}
+    sent: Dict[Tuple[int, Kind], float] = {}
+
+    def arrival(need: Action, stage: int) -> float:
+        if devices[need.stage] == devices[stage]:
+            return ended[need]
+        connection, way = per_stage[max(need.stage, stage)], (need.stage, need.kind)
+        sent[way] = max(sent.get(way, 0.0), ended[need]) + connection.transfer
+        return sent[way] + connection.latency
+
     for action in order:
         device, cost = devices[action.stage], per_stage[action.stage].of(action.kind)
-        start = max([free[device]] + [ended[need] for need in needs(action, len(devices))])
+        start = max([free[device]] + [arrival(need, action.stage) for need in needs(action, len(devices))])
         free[device] = start + cost
         busy[device] += cost
         spans[action] = (start, free[device])

@@ -226,6 +226,11 @@ def set_control_inputs(op: tf.Operation, sources: Sequence[tf.Operation]) -> Non
     op._add_control_inputs(list(sources))
 
 
+def register_python_function(token: str, function: Callable[..., Any]) -> None:
+    """In this process, ops with that token call `function`, for as long as something else keeps it alive."""
+    importlib.import_module("tensorflow.python.ops.script_ops")._py_funcs._funcs[token] = function
+
+
 def control_flow_context(place: Any) -> Any:
     """The innermost version 1 loop or conditional of an op, or the one that a graph is building. None outside all."""
     return place._get_control_flow_context()

@@ -9,7 +9,7 @@ from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.ops import resource_variable_ops
 
 from pipestages.errors import UserError
-from pipestages.tfcompat import FunctionDef, copy_handle_data, tf
+from pipestages.tfcompat import FunctionDef, copy_handle_data, set_device, tf
 
 _LARGEST_CONSTANT = 128  # elements; a larger eager tensor is passed in, not written into the graph
 
@@ -107,7 +107,10 @@ class TracingGraph(func_graph.FuncGraph):
         return self._kind().create_op(self, *arguments, **keywords)
 
     def _create_op_internal(self, *arguments: Any, **keywords: Any) -> tf.Operation:
-        return self._kind()._create_op_internal(self, *arguments, **keywords)
+        op = self._kind()._create_op_internal(self, *arguments, **keywords)
+        if self._variable_device and op.device.startswith("/job:localhost/"):  # where a user's variable really is
+            set_device(op, self._variable_device)
+        return op
 
     def _kind(self) -> Any:
         return func_graph.FuncGraph if self.building_function else ops.Graph

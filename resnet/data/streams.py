@@ -1,16 +1,14 @@
 """Sources as `tf.data` datasets of {"image", "label"}. The work is NumPy's and Pillow's, on tf.data's threads."""
 
 import os
-from typing import Any, Callable, Dict, Mapping, Sequence
+from typing import Any, Dict, Mapping, Optional, Sequence
 
-import numpy as np
-
+from pipestages.cluster.recipes import with_recipe
 from pipestages.run import Examples
 from pipestages.run.data import shuffled_indices
 from pipestages.tfcompat import tf
-from resnet.data.mixing import Batch, Mixing
-from resnet.data.preprocess import Crops, Preprocess, Random, WholeImages
-from resnet.data.source import Arrays, Source
+from resnet.data.loaders import Loader, open_loader, preprocess_of
+from resnet.data.source import Arrays
 
 GENERATED_EXAMPLES = 256  # How many there are to evaluate or predict.
 _GENERATED_MICRO_BATCHES = 7  # They are kept and repeated, so that a benchmark times the model alone.
@@ -22,37 +20,24 @@ class Streams:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config = config
-        self._mixing = Mixing(config["num_classes"], config["mixup_alpha"], config["cutmix_lambda"])
-        size, flip = config["image_size"], config["flip"]
-        recipe = [config[name] for name in ("normalise_input", "image_mean", "image_std", "crop_pct", "resample")]
-        self._preprocess: Preprocess = Crops(size, flip, *recipe)
-        if config["model_family"] == "cifar":
-            self._preprocess = WholeImages(size, config["image_channels"], flip, config["crop_padding"])
-        self.image_shape = [size, size, self._preprocess.channels]
+        self.image_shape = [config["image_size"], config["image_size"], preprocess_of(config).channels]
 
-    def training(self, source: Source, start: int) -> Any:
+    def training(self, loader: Loader, start: int) -> Any:
         """Endless augmented micro-batches from number `start` on. Each depends on the seed and its number alone."""
         size = self._config["micro_batch_size"]
-
-        def load(indices: np.ndarray, key: np.ndarray) -> Batch:
-            images, labels = source.read(indices)
-            random = Random(key)
-            return self._mixing(self._preprocess(images, random), labels, random)
-
         label = tf.TensorSpec([size], tf.int32)
-        if self._mixing.is_on:
-            label = tf.TensorSpec([size, self._mixing.classes], tf.float32)
-        return self._map(shuffled_indices(len(source), size, self._config["seed"], start), load, label, source)
+        if loader.mixing.is_on:
+            label = tf.TensorSpec([size, loader.mixing.classes], tf.float32)
+        return self._map(shuffled_indices(len(loader.source), size, self._config["seed"], start), loader, label)
 
-    def in_order(self, source: Source) -> Examples:
+    def in_order(self, loader: Loader) -> Examples:
         """Each example once, without augmentation."""
 
-        def load(indices: np.ndarray) -> Batch:
-            images, labels = source.read(indices)
-            return self._preprocess(images, None), labels
+        def by_number(numbers: Any, size: Optional[int]) -> Any:
+            return self._map(numbers, loader, tf.TensorSpec([size], tf.int32))
 
-        indices = tf.data.Dataset.range(len(source)).batch(_READ_AT_ONCE)
-        return Examples(self._map(indices, load, tf.TensorSpec([None], tf.int32), source).unbatch(), len(source))
+        count = len(loader.source)
+        return Examples(by_number(tf.data.Dataset.range(count).batch(_READ_AT_ONCE), None).unbatch(), count, by_number)
 
     def generated(self, start: int) -> Any:
         """Endless micro-batches of noise with random labels, from number `start` on."""
@@ -66,13 +51,13 @@ class Streams:
         kept = tf.data.Dataset.range(_GENERATED_MICRO_BATCHES).map(noise).cache()
         return kept.repeat().skip(start % _GENERATED_MICRO_BATCHES)
 
-    def _map(self, dataset: Any, load: Callable[..., Batch], label: tf.TensorSpec, source: Source) -> Any:
+    def _map(self, dataset: Any, loader: Loader, label: tf.TensorSpec) -> Any:
         def element(*arguments: Sequence[tf.Tensor]) -> Dict[str, tf.Tensor]:
-            images, labels = tf.numpy_function(load, arguments, [tf.float32, label.dtype])
+            images, labels = tf.numpy_function(loader, arguments, [tf.float32, label.dtype])
             images.set_shape([label.shape.as_list()[0], *self.image_shape])
             labels.set_shape(label.shape)
             return {"image": images, "label": labels}
 
-        if isinstance(source, Arrays):
-            return dataset.map(element)
-        return dataset.map(element, self._config["pipeline_num_parallel"] or min(os.cpu_count() or 1, 16))
+        threads = self._config["pipeline_num_parallel"] or min(os.cpu_count() or 1, 16)
+        loaded = dataset.map(element, None if isinstance(loader.source, Arrays) else threads)
+        return with_recipe(loaded, loader, open_loader, dict(self._config), loader.mode.value)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pipestages.errors import UserError
 from pipestages.planner.search import descent
 from pipestages.planner.search.best_plan import find_plan
-from pipestages.planner.search.plans import LayerCost, Limits, Plan, Profile, predict
+from pipestages.planner.search.plans import Connection, LayerCost, Limits, Plan, Profile, predict
 from pipestages.planner.search.replay import peak_counts
 from pipestages.schedule import Costs, Kind, PipelineSchedule, build_schedule, simulate
 
@@ -23,7 +23,8 @@ def play(profile, plan, count):
     costs = []
     for stage, again in zip(stages, plan.recompute):
         f, b, w = map(sum, zip(*[(x.forward, x.backward, x.weight_gradient) for x in stage]))
-        costs.append(Costs(f, b - w + again * f, w))
+        link = profile.connection or Connection(0, float("inf"))
+        costs.append(Costs(f, b - w + again * f, w, stage[0].boundary / link.bandwidth, link.latency))
     schedule = build_schedule(plan.schedule, plan.devices, count)
     played, memory = simulate(schedule, costs), dict.fromkeys(plan.devices, 0)
     for index, (stage, device, held, again) in enumerate(zip(stages, plan.devices, played.stash, plan.recompute)):
@@ -112,6 +113,21 @@ quickly = settings(max_examples=60, deadline=None, derandomize=True, database=No
 @given(profiles(7), st.integers(1, 11), st.integers(2, 5), SCHEDULES)
 def test_the_cuts_are_the_best(profile, count, devices, schedules):
     check(profile, count, Limits(devices, schedules=schedules))
+
+
+@quickly
+@given(profiles(5), st.integers(1, 7), st.integers(0, 40), st.sampled_from([1 / 32, 1 / 4]), SCHEDULES)
+def test_the_cuts_are_the_best_where_transfers_take_time(profile, count, latency, bandwidth, schedules):
+    check(replace(profile, connection=Connection(latency, bandwidth)), count, Limits(3, 40, schedules))
+
+
+@pytest.mark.parametrize(
+    "transfer, latency, expected", [(0, 5, 3 * 4 + 10 + 3), (4, 0, 1 + 4 * 4 + 1 + 2 * 1 + 4 * 4 + 2)]
+)
+def test_a_delay_overlaps_with_work_and_a_full_connection_does_not(transfer, latency, expected):
+    """Under GPipe four micro-batches cross, and then their gradients cross back."""
+    costs = Costs(1, 1, 1, transfer, latency)
+    assert simulate(build_schedule("GPipe", [0, 1], 4), costs).step_time == expected
 
 
 @quickly

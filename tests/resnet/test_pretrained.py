@@ -7,6 +7,7 @@ from PIL import Image
 from pipestages.errors import UserError
 from pipestages.run import Config
 from pipestages.run.storage import hub
+from resnet.data.loaders import preprocess_of
 from resnet.model import MODEL
 from tests.resnet.helpers import model_of, noise
 
@@ -113,7 +114,7 @@ def assert_prepared(found, name):
 
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_images_are_prepared_as_the_folder_says(tmp_path, name):
-    assert_prepared(imported(tmp_path, PROCESSORS[name][0])._streams._preprocess([PICTURE], None)[0], name)
+    assert_prepared(preprocess_of(imported(tmp_path, PROCESSORS[name][0]).config)([PICTURE], None)[0], name)
 
 
 @pytest.mark.parametrize("name", PROCESSORS)

@@ -1,14 +1,17 @@
 """The tf.data graph that reads, shuffles, parses and checks records.
 
-Every record travels with the number of its file and its own number, so that a failed check can name both. The work
-is done a block at a time, and shuffling and skipping come before parsing.
+Every record travels with the number of its file and its own number, so that a failed check can name both. Parsing
+comes last, so neither the records that a resumed run skips nor those of another worker are parsed.
 """
 
+import zlib
 from typing import Any, List, NamedTuple, Sequence, Tuple
 
 from bert.data.pretraining.layouts import Field, with_plain_fields
 from bert.data.source import BLOCK, Tensors, graph_function
-from pipestages.base.tfrecord import FRAME_SIZE
+from pipestages.base.paths import as_path
+from pipestages.base.tfrecord import FRAME_SIZE, read_records
+from pipestages.cluster.recipes import with_recipe
 from pipestages.tfcompat import tf
 
 _OPEN_FILES = 16
@@ -27,17 +30,27 @@ class _Check(NamedTuple):
     found: Any
 
 
-class RecordStream:
-    """Datasets over `files`, which have these sizes in bytes and these fields."""
+class RecordFiles:
+    """One host's copy of the files."""
 
-    def __init__(self, files: Sequence[str], sizes: Sequence[int], fields: Sequence[Field]) -> None:
-        self._count, self._fields = len(files), fields
-        self._files, self._sizes = tf.constant(files), tf.constant(sizes, tf.int64)
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths, self.sizes = list(paths), [as_path(path).stat().st_size for path in paths]
+
+    def fingerprint(self) -> str:
+        return repr([self.sizes, [zlib.crc32(next(read_records(path))) for path in self.paths]])
+
+
+class RecordStream:
+    """Datasets over `files`, whose records have these fields."""
+
+    def __init__(self, files: Sequence[str], fields: Sequence[Field]) -> None:
+        self._count, self._fields, self._copy = len(files), fields, RecordFiles(files)
+        self._files, self._sizes = tf.constant(files), tf.constant(self._copy.sizes, tf.int64)
 
     def in_order(self) -> Any:
         """Blocks of examples."""
         blocks = tf.data.Dataset.range(self._count).flat_map(graph_function(self._read))
-        return blocks.map(graph_function(self._parse))
+        return self._for_any_worker(blocks.map(graph_function(self._parse)))
 
     def shuffled(self, micro_batch_size: int, seed: int, first_epoch: int, skip: int) -> Any:
         """Endless micro-batches, from `skip` examples into `first_epoch`.
@@ -59,13 +72,15 @@ class RecordStream:
             records = files.interleave(graph_function(lambda file: self._read(file).unbatch()), _OPEN_FILES)
             return records.batch(_SHUFFLE_WINDOW).enumerate().map(graph_function(shuffle)).unbatch()
 
-        def micro_batches(*records: Any) -> Tensors:
+        def micro_batch(*records: Any) -> Tensors:
             fields = self._parse(*records)
-            return {name: tf.reshape(rows, [-1, micro_batch_size, rows.shape[1]]) for name, rows in fields.items()}
+            return {name: tf.reshape(rows, [micro_batch_size, rows.shape[1]]) for name, rows in fields.items()}
 
         records = tf.data.Dataset.range(first_epoch, _ENDLESS).flat_map(graph_function(epoch_records)).skip(skip)
-        blocks = records.batch(max(1, BLOCK // micro_batch_size) * micro_batch_size)
-        return blocks.map(graph_function(micro_batches)).unbatch()
+        return self._for_any_worker(records.batch(micro_batch_size).map(graph_function(micro_batch)))
+
+    def _for_any_worker(self, dataset: Any) -> Any:
+        return with_recipe(dataset, self._copy, RecordFiles, self._copy.paths)
 
     def _read(self, file: Any) -> Any:
         """Blocks of (records, their file's number, their own numbers).

@@ -11,7 +11,6 @@ from bert.data.pretraining.layouts import fields_of
 from bert.data.shape import Shape
 from bert.data.source import Arrays, Source
 from pipestages.base import tfrecord
-from pipestages.base.paths import as_path
 from pipestages.errors import UserError
 
 if TYPE_CHECKING:
@@ -71,7 +70,7 @@ class _RecordSource(Source):
     def _stream(self) -> Any:
         from bert.data.pretraining.record_stream import RecordStream
 
-        return RecordStream(self._files, [as_path(file).stat().st_size for file in self._files], fields_of(self._shape))
+        return RecordStream(self._files, fields_of(self._shape))
 
     def _locate(self, position: int) -> Tuple[int, int]:
         """The epoch that holds example number `position`, and its place there. Counts no more files than it must."""

@@ -7,9 +7,12 @@ from pipestages.core.options import ReductionMethod
 from pipestages.engine.buffers.micro_batch import MicroBatch
 from pipestages.engine.devices.placement import Placement
 from pipestages.engine.trace.gradients import Term
+from pipestages.graph.device_names import host_of
 from pipestages.graph.storage import RawVariable
 from pipestages.graph.types import Integer, Shaped
 from pipestages.tfcompat import tf
+
+_LARGE = 1 << 16  # elements
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Accumulator:
         resets = []
         for total in self._sums:
             with tf.device(total.device):
-                resets.append(total.assign(tf.zeros(self._shape, self._dtype)))
+                resets.append(total.assign(_zeros(self._shape, self._dtype, total.device)))
         return resets
 
     def add(self, terms: Sequence[Term], at: MicroBatch, weight: Optional[tf.Tensor] = None) -> tf.Operation:
@@ -144,6 +147,15 @@ def summed(parts: Sequence[tf.Tensor]) -> tf.Tensor:
             sums[part.device] = sums[part.device] + part if part.device in sums else part
     first, *others = sums.values()
     return sum(others, first)
+
+
+def _zeros(shape: Sequence[int], dtype: tf.DType, device: str) -> tf.Tensor:
+    """TensorFlow would work out all constant zeros ahead, copy them and drop them again, at twice the weights' size."""
+    if (tf.TensorShape(shape).num_elements() or 0) < _LARGE:
+        return tf.zeros(shape, dtype)
+    with tf.device(host_of(device)):
+        hidden = tf.guarantee_const(tf.constant(shape))  # it counts as stateful
+    return tf.fill(hidden, tf.zeros([], dtype))
 
 
 def _factor_dtype(dtype: tf.DType) -> tf.DType:

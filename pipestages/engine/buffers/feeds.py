@@ -5,6 +5,7 @@ from typing import Any, List, Mapping, Optional, Sequence
 from pipestages import tfcompat
 from pipestages.base.notices import report_once
 from pipestages.cluster import host_device, is_one_machine
+from pipestages.cluster.recipes import prepare_workers, recipes_among
 from pipestages.core.options import OutfeedMode
 from pipestages.engine.buffers.packing import Packing
 from pipestages.engine.devices import remote_datasets
@@ -80,34 +81,35 @@ class Infeed:
     def readers(self, devices: Sequence[str]) -> List[Reader]:
         """One reader for each of the copies whose first stages are on `devices`, or else one for all."""
         hosts = [host_of(device) for device in devices]
-        if len(self._readers) == 1 and len(set(map(worker_of, hosts))) > 1 and self._should_rebuild():
+        if len(self._readers) == 1 and len(set(map(worker_of, hosts))) > 1 and self._should_rebuild(hosts):
             self._rebuild_on(hosts)
         self._is_settled = True
         if len(self._readers) > 1 and hosts != [reader.device for reader in self._readers]:
             raise ValueError(
                 "An earlier pipeline's replicas read this infeed on their own workers, so one with other replicas or "
-                "devices cannot part its position. Make the InfeedQueue with read_on_workers=False, or make another."
+                "devices cannot share its position. Make the InfeedQueue with read_on_workers=False, or make another."
             )
         return self._readers
 
-    def _should_rebuild(self) -> bool:
+    def _should_rebuild(self, hosts: Sequence[str]) -> bool:
         if self._read_on_workers is False:
             return False
-        obstacle = self._obstacle()
+        obstacle = self._obstacle(hosts)
         if obstacle and self._read_on_workers:
             raise UserError(f"With read_on_workers=True replicas must read the infeed themselves, but {obstacle}.")
         if obstacle:
             report_once(f"The chief reads the data of all replicas and sends it to them, since {obstacle}.")
         return not obstacle
 
-    def _obstacle(self) -> str:
+    def _obstacle(self, hosts: Sequence[str]) -> Optional[str]:
         if self._is_settled:
             return "the infeed's initializer or another pipeline came first"
         if not remote_datasets.can_rebuild(self._dataset):
             return remote_datasets.CONDITIONS
         if not self._read_on_workers and not is_one_machine() and remote_datasets.reads_files(self._dataset):
             return "the other hosts may lack its files. If they have them, set read_on_workers"
-        return ""
+        recipes = recipes_among(remote_datasets.dataset_ops(self._dataset))
+        return prepare_workers(recipes, hosts) if recipes else None
 
     def _rebuild_on(self, devices: Sequence[str]) -> None:
         self._readers = []

@@ -1,12 +1,13 @@
 """Rebuilds a dataset on another worker, which then reads its own shard of the elements.
 
 Each worker walks the whole sequence and keeps every n-th element. That is sound only if all see the same sequence, so
-only kinds of dataset that are known to repeat themselves are rebuilt.
+only kinds of dataset that are known to repeat themselves are rebuilt, and those that come with a recipe.
 """
 
 from typing import Dict, List
 
 from pipestages import tfcompat
+from pipestages.cluster.recipes import recipes_among
 from pipestages.graph.copying import copy_op
 from pipestages.graph.effects import PYTHON_OPS, called_functions, nodes_within
 from pipestages.graph.walking import in_order
@@ -27,12 +28,13 @@ _HARMLESS = {"Assert", "ReadFile", "DummySeedGenerator", "DummyMemoryCache"}
 
 
 def can_rebuild(dataset: tf.data.Dataset) -> bool:
-    ops = dataset_ops(dataset)
+    ops = _without_recipes(dataset)
     return tfcompat.dataset_options(dataset).experimental_deterministic is not False and all(map(_repeats, ops))
 
 
 def reads_files(dataset: tf.data.Dataset) -> bool:
-    nodes = (node for op in dataset_ops(dataset) for node in nodes_within(op.graph, op.node_def))
+    """Apart from those of its recipes, which the workers check."""
+    nodes = (node for op in _without_recipes(dataset) for node in nodes_within(op.graph, op.node_def))
     return any(node.op == "ReadFile" or _kind(node.op) in _FILES for node in nodes)
 
 
@@ -65,10 +67,17 @@ def _shard(variant: tf.Tensor, shards: int, index: int) -> tf.Tensor:
 
 def dataset_ops(dataset: tf.data.Dataset) -> List[tf.Operation]:
     """The ops that make up a dataset, which cannot send their output to another worker. Their other inputs can."""
-    return in_order(
-        [tf.data.experimental.to_variant(dataset).op],
-        lambda op: [tensor.op for tensor in op.inputs if tensor.dtype in (tf.variant, tf.resource)],
-    )
+    return in_order([tf.data.experimental.to_variant(dataset).op], _parts)
+
+
+def _parts(op: tf.Operation) -> List[tf.Operation]:
+    return [tensor.op for tensor in op.inputs if tensor.dtype in (tf.variant, tf.resource)]
+
+
+def _without_recipes(dataset: tf.data.Dataset) -> List[tf.Operation]:
+    ops = dataset_ops(dataset)
+    covered = set(in_order([recipe.op for recipe in recipes_among(ops)], _parts))
+    return [op for op in ops if op not in covered]
 
 
 def _kind(op_type: str) -> str:

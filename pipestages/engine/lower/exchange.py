@@ -42,7 +42,7 @@ class Exchange:
     """One step's.
 
     Attributes:
-        sums: after `reduce`, for the placeholder of each gradient, each copy's sum over all copies or its slice of that.
+        sums: after `reduce`, for each gradient's placeholder, each copy's sum over all copies, or its slice of that.
     """
 
     def __init__(self, replication: Replication, resources: Resources) -> None:

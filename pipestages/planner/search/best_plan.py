@@ -7,7 +7,7 @@ import numpy as np
 
 from pipestages.errors import UserError
 from pipestages.planner.search.descent import Descent
-from pipestages.planner.search.frontier import SCHEDULES_WITH_A_FORMULA, TIE, Found, Frontier
+from pipestages.planner.search.frontier import TIE, Found, Frontier
 from pipestages.planner.search.plans import Limits, Plan, Profile, size_text
 from pipestages.planner.search.spans import Shape, Spans, least_peak
 from pipestages.schedule.rules import PipelineSchedule
@@ -85,7 +85,7 @@ def _suits_ipus(shape: Shape, count: int) -> bool:
 
 
 def _search(spans: Spans, shape: Shape, to_beat: float) -> Found:
-    if shape.schedule not in SCHEDULES_WITH_A_FORMULA:
+    if not spans.has_formula(shape):
         return Descent(spans, shape).search(to_beat)
     frontier, best = Frontier(spans.layout(shape)), Found(to_beat, None, np.inf)
     for width in (*_NARROW, sys.maxsize if frontier.formula_is_exact else _WIDEST_INEXACT):
@@ -97,7 +97,7 @@ def _search(spans: Spans, shape: Shape, to_beat: float) -> Found:
 
 
 def _recomputes(spans: Spans, shape: Shape, cuts: Sequence[int]) -> Sequence[bool]:
-    if shape.schedule not in SCHEDULES_WITH_A_FORMULA:
+    if not spans.has_formula(shape):
         return spans.filled(shape, np.array([cuts]))[1][:, 0].tolist()
     return [bool(flags[span]) for (_, flags), span in zip(spans.choices(shape), zip(cuts, cuts[1:]))]
 

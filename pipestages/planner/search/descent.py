@@ -1,4 +1,4 @@
-"""The best cuts for a schedule whose step time has no formula, found by simulating them.
+"""The best cuts where the step time has no formula, as when transfers take time, found by simulating them.
 
 If the cuts are few, all are tried. Otherwise the search starts from those that minimise a lower bound, and keeps
 moving a layer from one stage to another for as long as that helps.
@@ -10,6 +10,7 @@ from typing import Optional, Tuple
 import numpy as np
 
 from pipestages.planner.search.frontier import TIE, Found
+from pipestages.planner.search.plans import transfers_of
 from pipestages.planner.search.replay import LONGEST, step_times
 from pipestages.planner.search.spans import Shape, Spans, least_peak
 
@@ -74,4 +75,5 @@ class Descent:
         forward = spans.forward[stages]
         costs = forward, spans.backward[stages] + recomputes * forward, spans.weight_gradient[stages]
         excess = np.maximum(memory - spans.room, 0).sum(axis=0)
-        return excess, step_times(shape.schedule, shape.devices, spans.count, costs, longest)
+        transfers = transfers_of(spans.connection, spans.boundary[stages[0], 0])
+        return excess, step_times(shape.schedule, shape.devices, spans.count, costs, longest, transfers)

@@ -6,7 +6,7 @@ from typing import Any, Dict, Optional, Sequence, Tuple
 import numpy as np
 
 from pipestages.errors import UserError
-from pipestages.planner.search.replay import PeakCounts, peak_counts, step_times
+from pipestages.planner.search.replay import PeakCounts, Transfers, peak_counts, step_times
 from pipestages.schedule.rules import PipelineSchedule
 
 
@@ -36,6 +36,19 @@ class LayerCost:
 
 
 @dataclass(frozen=True)
+class Connection:
+    """The way between two devices.
+
+    Attributes:
+        latency: the seconds that the smallest tensor takes.
+        bandwidth: bytes for each second, in each direction.
+    """
+
+    latency: float
+    bandwidth: float
+
+
+@dataclass(frozen=True)
 class Profile:
     """The costs of a model's layers, which `find_plan` searches.
 
@@ -45,6 +58,7 @@ class Profile:
         ties: for each weight that several layers use, their positions.
         cores: how many devices can work at once; None if all can.
         measured: false if the figures are estimates from the tensors' shapes.
+        connection: the `Connection` between neighbouring devices. None takes transfers to be free.
     """
 
     layers: Tuple[LayerCost, ...]
@@ -52,6 +66,7 @@ class Profile:
     ties: Tuple[Tuple[int, ...], ...] = ()
     cores: Optional[int] = None
     measured: bool = True
+    connection: Optional[Connection] = None
 
 
 @dataclass(frozen=True)
@@ -62,8 +77,7 @@ class Limits:
         devices: the most devices that it may use.
         memory: the bytes of each device, for weights, accumulators, optimizer state and stash. None is no limit.
         schedules: those to try; of equally fast ones the earliest wins. GPipe is left out because it never beats
-            Interleaved, and Looped and ZeroBubbleV because they double the transfers, which the simulation takes to be
-            free.
+            Interleaved, and Looped and ZeroBubbleV because they double the transfers.
         recompute: whether stages recompute where that saves memory. With None, only the devices that would not fit
             otherwise do.
         for_ipus: layers that use one weight must be on one device, so the last stage may return to the first. The
@@ -142,9 +156,14 @@ def predict(profile: Profile, plan: Plan, count: int) -> Prediction:
     stages = list(map(_stage, groups, held, plan.recompute))
     costs = np.array([[stage.forward, stage.backward, stage.weight_gradient] for stage in stages]).T
     work, devices = count * float(costs[:2].sum()), len(set(plan.devices))
-    passes = float(step_times(plan.schedule, plan.devices, count, costs))
+    transfers = transfers_of(profile.connection, np.array([stage.boundary for stage in stages]))
+    passes = float(step_times(plan.schedule, plan.devices, count, costs, transfers=transfers))
     step_time = max(passes, work / (profile.cores or devices)) + profile.update
     return Prediction(tuple(stages), step_time, 1 - work / devices / passes if passes else 0.0)
+
+
+def transfers_of(connection: Optional[Connection], boundaries: np.ndarray) -> Optional[Transfers]:
+    return None if connection is None else Transfers(boundaries / connection.bandwidth, connection.latency)
 
 
 def peak_stash(stash: Any, boundary: Any, held: PeakCounts, recompute: bool) -> Any:

@@ -1,7 +1,7 @@
 """A fast simulator for the search: the step times of many sets of costs at once, and each stage's peak stash."""
 
 import functools
-from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -25,6 +25,13 @@ class PeakCounts(NamedTuple):
         return self.in_flight > self.in_backward
 
 
+class Transfers(NamedTuple):
+    """For each stage, the time for which its input fills the connection, and the further time until that arrives."""
+
+    times: np.ndarray
+    latency: float
+
+
 def peak_counts(schedule: PipelineSchedule, devices: Sequence[int], count: int) -> List[PeakCounts]:
     places = np.cumsum(np.diff(devices, prepend=devices[0]) != 0).tolist()
     if schedule in _LEADS:
@@ -39,22 +46,33 @@ def peak_counts(schedule: PipelineSchedule, devices: Sequence[int], count: int) 
 
 
 def step_times(
-    schedule: PipelineSchedule, devices: Sequence[int], count: int, costs: Any, longest: int = LONGEST
+    schedule: PipelineSchedule,
+    devices: Sequence[int],
+    count: int,
+    costs: Any,
+    longest: int = LONGEST,
+    transfers: Optional[Transfers] = None,
 ) -> np.ndarray:
     """The simulated step times. `costs` is the forward time, the backward time, and W's part of that, by stage."""
     if count > longest:
         half = longest // 2
-        short, long = (step_times(schedule, devices, n, costs) for n in (half, 2 * half))
+        short, long = (step_times(schedule, devices, n, costs, LONGEST, transfers) for n in (half, 2 * half))
         return long + (long - short) * (count - 2 * half) / half
     forward, backward, weight_gradient = map(np.asarray, costs)
     times = {Kind.F: forward, Kind.BW: backward, Kind.B: backward - weight_gradient, Kind.W: weight_gradient}
     rows = {kind: list(time) for kind, time in times.items()}
     free: Dict[int, np.ndarray] = dict.fromkeys(devices, np.zeros(forward.shape[1:]))
     ended: List[np.ndarray] = []
+    sent: Dict[Tuple[int, bool], np.ndarray] = {}
     for stage, kind, awaited in _order(schedule, tuple(devices), count):
         start = free[devices[stage]]
         for place in awaited:
-            start = np.maximum(start, ended[place])
+            arrival = ended[place]
+            if transfers is not None:
+                way = stage + (kind is not Kind.F), kind is Kind.F
+                sent[way] = np.maximum(sent.get(way, 0.0), arrival) + transfers.times[way[0]]
+                arrival = sent[way] + transfers.latency
+            start = np.maximum(start, arrival)
         ended.append(start + rows[kind][stage])
         free[devices[stage]] = ended[-1]
     return np.max(list(free.values()), axis=0)

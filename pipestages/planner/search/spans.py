@@ -4,7 +4,7 @@ from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from pipestages.planner.search.frontier import Layout
+from pipestages.planner.search.frontier import SCHEDULES_WITH_A_FORMULA, Layout
 from pipestages.planner.search.plans import Limits, Profile, peak_stash
 from pipestages.planner.search.replay import PeakCounts, peak_counts
 from pipestages.schedule.rules import PipelineSchedule
@@ -27,14 +27,19 @@ class Spans:
     def __init__(self, profile: Profile, count: int, limits: Limits) -> None:
         self.layers, self.count, self._recompute = len(profile.layers), count, limits.recompute
         self.room = np.inf if limits.memory is None else limits.memory
+        self.connection = profile.connection
         self.ties = profile.ties if limits.for_ipus else ()
         self.forward, self.backward, self.weight_gradient, self._stash, self.state = (
             _span_sums([getattr(layer, field) for layer in profile.layers])
             for field in ("forward", "backward", "weight_gradient", "stash", "state")
         )
-        self._boundary = np.array([layer.boundary for layer in profile.layers] + [0.0])[:, None]
+        self.boundary = np.array([layer.boundary for layer in profile.layers] + [0.0])[:, None]
         self._work = self.forward[0] + self.backward[0]
         self._memories: Dict[Tuple[PeakCounts, bool], np.ndarray] = {}
+
+    def has_formula(self, shape: Shape) -> bool:
+        """Whether the step time follows from the stages' times alone, without a simulation."""
+        return shape.schedule in SCHEDULES_WITH_A_FORMULA and (self.connection is None or shape.tail is not None)
 
     def floor(self, shape: Shape) -> float:
         """A lower bound on the step time that costs nothing to find."""
@@ -76,7 +81,7 @@ class Spans:
 
     def _memory(self, held: PeakCounts, recompute: bool) -> np.ndarray:
         if (held, recompute) not in self._memories:
-            self._memories[held, recompute] = self.state + peak_stash(self._stash, self._boundary, held, recompute)
+            self._memories[held, recompute] = self.state + peak_stash(self._stash, self.boundary, held, recompute)
         return self._memories[held, recompute]
 
     def _allowed(self, shape: Shape, stage: int) -> np.ndarray:
