@@ -57,7 +57,9 @@ def test_each_worker_decodes_only_its_own_images(mode, tmp_path, monkeypatch):
     write_pictures(tmp_path)
     expected, _ = first_step(pictures(mode), "image")
     loaded, load = [], loaders.Loader.__call__
-    monkeypatch.setattr(loaders.Loader, "__call__", lambda *given: loaded.append(np.concatenate(given[1:]).tolist()) or load(*given))
+    monkeypatch.setattr(
+        loaders.Loader, "__call__", lambda *given: loaded.append(np.concatenate(given[1:]).tolist()) or load(*given)
+    )
     with workers(2, hosts=["first", "second"]), tf.Graph().as_default():
         found, readers = first_step(pictures(mode), "image")
     np.testing.assert_array_equal(found, expected)

@@ -1,10 +1,12 @@
 """A draw depends on the seed, the step, the micro-batch, the replica and the op, and on nothing else."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import pipestages as ps
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import IS_TF1, tf
 from tests.engine import models
 from tests.engine.harness import Case, assert_same, dense, run_once, run_pipelined, same, sgd, started, weight
 
@@ -111,3 +113,21 @@ def test_an_op_that_cannot_be_seeded_is_reported(caplog):
         [lambda: tf.raw_ops.ParameterizedTruncatedNormal(shape=[1], means=0.0, stdevs=1.0, minvals=0.0, maxvals=1.0)], 1
     )
     assert "ParameterizedTruncatedNormal in stage 0" in caplog.text
+
+
+@pytest.mark.skipif(IS_TF1, reason="both are of TensorFlow 2")
+@pytest.mark.parametrize("keeper", ["Keras", "Generator"])
+def test_replicas_do_not_draw_alike_from_a_seed_in_a_variable(keeper):
+    def draws(**options):
+        with tf.Graph().as_default():
+            if keeper == "Keras":
+                dropout = pytest.importorskip("keras").layers.Dropout(0.5, seed=1)
+                draw = functools.partial(dropout, tf.ones([64]), training=True)
+            else:
+                draw = functools.partial(tf.random.experimental.Generator.from_seed(1).normal, [64])
+            return run_once([lambda: draw()], 2, device_mapping=[0], **options)[0][0]
+
+    folded, apart = draws(replicas=2), draws(replicas=2, devices=["/cpu:0", "/cpu:1"])
+    assert len(np.unique(folded.reshape(4, 64), axis=0)) == 4
+    np.testing.assert_array_equal(folded, apart)
+    np.testing.assert_array_equal(folded[:, 0], draws())

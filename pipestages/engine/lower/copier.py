@@ -113,6 +113,7 @@ class Copier:
             inputs = [_kept_from_fusion(op, inputs[0])]
         if self._flow.rates[op] is Rate.MICRO_BATCH:
             inputs = self._as_chosen(op, node, inputs)
+            inputs = randomness.for_replica(self._flow, op, inputs, self._position.replica)
         waits = []
         if self._flow.effects(op).draws:
             waits = self._seeder.seed(op, node, inputs, self._base_seed())

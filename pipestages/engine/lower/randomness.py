@@ -10,15 +10,18 @@ import random
 from typing import Any, Dict, List, Sequence, Tuple, Union
 
 from pipestages import tfcompat
+from pipestages.engine.analyse.dataflow import Dataflow, Rate
 from pipestages.engine.kernels.operations import UNIFORM_DTYPES
 from pipestages.graph.effects import LOOPS, STATELESS_FORMS, EffectFinder, chosen_seeds
 from pipestages.graph.functions import edit_calls
 from pipestages.graph.storage import RawVariable
 from pipestages.graph.types import Integer
+from pipestages.graph.walking import ancestors
 from pipestages.tfcompat import FunctionDef, NodeDef, tf
 
 _INT64 = tf.AttrValue(type=tf.int64.as_datatype_enum)
 _PHILOX = 1
+_REPLICA_STRIDE = 1_000_003
 _MIXING_KEY = 0x02461E293EC8F720  # with which TensorFlow's stateless ops turn a seed into a key and a counter
 
 
@@ -44,6 +47,25 @@ class StepCounter:
 
 def base_seed(step: tf.Tensor, micro_batch: Integer, replica: Integer) -> tf.Tensor:
     return tf.stack([step, tf.cast(micro_batch, tf.int64) * 2**36 + tf.cast(replica, tf.int64) * 2**24])
+
+
+def for_replica(flow: Dataflow, op: tf.Operation, inputs: List[tf.Tensor], replica: Integer) -> List[tf.Tensor]:
+    """Keras 3 and `tf.random.Generator` keep a seed in a variable, from which all replicas would draw alike."""
+    if not op.type.startswith("Stateless") or (isinstance(replica, int) and not replica):
+        return inputs
+    names = [argument.name for argument in tfcompat.op_definition(op.graph, op.type).input_arg]
+    place = next((names.index(name) for name in ("seed", "key") if name in names), None)
+    if place is None or not _is_kept_seed(flow, op.inputs[place]):
+        return inputs
+    offset = tf.cast(tf.cast(replica, tf.int64) * _REPLICA_STRIDE, inputs[place].dtype)
+    return [*inputs[:place], inputs[place] + offset, *inputs[place + 1 :]]
+
+
+def _is_kept_seed(flow: Dataflow, seed: tf.Tensor) -> bool:
+    """Whether it comes from a variable that a stage advances, and neither from data nor from another draw."""
+    ops = ancestors([seed.op], lambda op: flow.rates.get(op) is Rate.MICRO_BATCH)
+    is_derived = any(op.type.startswith(("Placeholder", "Stateless")) or flow.effects(op).draws for op in ops)
+    return not is_derived and any(handle in flow.state for op in ops for handle in flow.variables(op))
 
 
 class Seeder:
