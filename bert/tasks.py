@@ -13,8 +13,8 @@ from bert.data.paths import find_files
 from bert.keys import GLUE, PRETRAINING, SQUAD
 from bert.settings import label_count
 from bert.vocabulary import load_tokenizer
+from pipestages.base.filesystem.paths import as_path
 from pipestages.base.notices import report_once
-from pipestages.base.paths import as_path
 from pipestages.errors import UserError
 from pipestages.run import Config, Mode
 from pipestages.run.model import Arrays
@@ -134,7 +134,7 @@ class Squad(Task):
         return data.squad_metrics(self._windows.questions, answers)
 
     def write_predictions(self, outputs: Arrays, folder: Path) -> Optional[Path]:
-        return data.write_answers(self._answers(outputs), folder, self._may_abstain())
+        return folder / data.write_answers(self._answers(outputs), folder, self._may_abstain()).name
 
     def _stated_version(self) -> Optional[bool]:
         return self._config["version_2_with_negative"] if "version_2_with_negative" in self._config.given else None
@@ -175,7 +175,9 @@ class Glue(Task):
         return {"loss": float(np.mean(outputs["loss"], dtype=np.float64)), **scores}
 
     def write_predictions(self, outputs: Arrays, folder: Path) -> Optional[Path]:
-        return data.write_glue_predictions(self._rows[Mode.PREDICT], outputs["logits"], folder / "predictions.tsv")
+        path = folder / "predictions.tsv"
+        data.write_glue_predictions(self._rows[Mode.PREDICT], outputs["logits"], path)
+        return path
 
     def _read(self, mode: Mode) -> Optional[data.Source]:
         config = self._config

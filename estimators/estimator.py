@@ -18,7 +18,7 @@ from estimators.run_config import RunConfig, checked_folder
 from estimators.spec import IPUPipelineEstimatorSpec, checked_hooks
 from estimators.stock import BaseEstimator, ModeKeys
 from estimators.variables import given_scaffold, require_saved, restore, with_saver
-from pipestages.base.paths import AnyPath, as_path
+from pipestages.base.filesystem.paths import AnyPath, as_path
 from pipestages.base.values import whole_number
 from pipestages.errors import UserError
 from pipestages.run.storage.reading import checkpoint_reader, has_index

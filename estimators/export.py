@@ -8,8 +8,8 @@ from typing import Any, Dict, Mapping
 
 from estimators.modes import predictions
 from estimators.spec import IPUPipelineEstimatorSpec
-from pipestages.base.files import move_folder
-from pipestages.base.paths import AnyPath, PathLike, as_path, copy_file, remove_folder
+from pipestages.base.filesystem.files import move_folder
+from pipestages.base.filesystem.paths import AnyPath, PathLike, as_path, copy_file, remove_folder
 from pipestages.core.plain import as_list, call_stages
 from pipestages.errors import UserError
 from pipestages.run.storage.saving import SAVED_MODEL_FILE, write_saved_model

@@ -10,7 +10,7 @@ from estimators.spec import IPUPipelineEstimatorSpec
 from estimators.stock import ModeKeys
 from estimators.variables import require_saved, set_variables, with_saver
 from pipestages import graphcore
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.core.backends import GRAPHCORE, choose_backend
 from pipestages.core.spec import checked_stages
 from pipestages.driver import Driver

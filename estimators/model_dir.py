@@ -18,9 +18,9 @@ from typing import Iterator, List, Optional
 
 from estimators.position import Position
 from pipestages.base.failures import RunFailed
-from pipestages.base.files import atomic_write, flush_to_disk, read_text
-from pipestages.base.lease import confirm_lease
-from pipestages.base.paths import AnyPath, PathLike, as_path
+from pipestages.base.filesystem.files import atomic_write, flush_to_disk, read_text
+from pipestages.base.filesystem.lease import confirm_lease
+from pipestages.base.filesystem.paths import AnyPath, PathLike, as_path
 from pipestages.base.values import whole_number
 from pipestages.errors import UserError
 from pipestages.run.storage.checkpoints import POINTER, RECORD

@@ -4,7 +4,7 @@ import os
 from typing import Any, NamedTuple, Optional
 
 from estimators.stock import BaseRunConfig
-from pipestages.base.paths import as_path
+from pipestages.base.filesystem.paths import as_path
 from pipestages.base.values import whole_number
 from pipestages.cluster import join_cluster
 from pipestages.graphcore.config import summarise

@@ -5,7 +5,7 @@ from typing import Any, Dict, Mapping, Optional, Sequence
 
 from estimators.model_dir import named_checkpoint
 from estimators.run_config import RunConfig
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.base.text import shorten
 from pipestages.errors import UserError
 from pipestages.graph.walking import in_order, sources

@@ -2,7 +2,7 @@
 
 from typing import Any, List
 
-from pipestages.base.paths import as_path
+from pipestages.base.filesystem.paths import as_path
 from pipestages.base.values import ValueType, boolean, choice, either, integer, list_of, number, path, positive, text
 from pipestages.config.keys import FREE, IPU, PLANNER_KEYS, Key, for_commands, without_effect
 from pipestages.optim.rates import RESNET_SCHEDULES

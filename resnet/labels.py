@@ -7,7 +7,7 @@ from typing import Any, Dict, List, Optional, Sequence
 
 import numpy as np
 
-from pipestages.base.files import atomic_write
+from pipestages.base.filesystem.files import atomic_write
 from pipestages.base.text import one_line, table
 
 FORMAT_VERSION = 1

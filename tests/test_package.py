@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import pipestages as ps
-from pipestages.base.files import atomic_write, read_text
+from pipestages.base.filesystem.files import atomic_write, read_text
 from pipestages.core.backends import Backend
 from pipestages.errors import UserError
 

@@ -4,8 +4,8 @@ import fnmatch
 from typing import List, Sequence, Union
 
 from pipestages.base import values
-from pipestages.base.listing import listed, report_left_out
-from pipestages.base.paths import AnyPath, PathLike, as_path, matching
+from pipestages.base.filesystem.listing import listed, report_left_out
+from pipestages.base.filesystem.paths import AnyPath, PathLike, as_path, matching
 from pipestages.errors import UserError
 
 Patterns = Union[PathLike, Sequence[PathLike]]

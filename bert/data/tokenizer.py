@@ -11,9 +11,9 @@ import numpy as np
 from bert.data.shape import Shape
 from bert.data.tokenizer_files import read_tokenizer
 from bert.data.tokenizer_spec import TokenizerSpec, is_cased
+from pipestages.base.filesystem.paths import PathLike
 from pipestages.base.notices import report_once
 from pipestages.base.optional import require
-from pipestages.base.paths import PathLike
 from pipestages.errors import UserError
 
 _CHARACTERS_AT_ONCE = 1 << 18  # The library's results take about 100 bytes a token, so a corpus goes through in parts.

@@ -19,8 +19,8 @@ from bert.data.tokenizer_spec import (
     wordpiece,
 )
 from pipestages.base import values
-from pipestages.base.files import atomic_write, read_text
-from pipestages.base.paths import AnyPath, PathLike, as_path
+from pipestages.base.filesystem.files import atomic_write, read_text
+from pipestages.base.filesystem.paths import AnyPath, PathLike, as_path
 from pipestages.errors import UserError
 from pipestages.run.storage import hub
 

@@ -6,8 +6,8 @@ from typing import Any, Dict, List, Mapping
 from bert.config import BertConfig
 from bert.data.tokenizer_files import VOCABULARY, has_tokenizer, stated_lower_case
 from bert.keys import KEYS
+from pipestages.base.filesystem.paths import as_path
 from pipestages.base.notices import report_once
-from pipestages.base.paths import as_path
 from pipestages.errors import UserError
 from pipestages.run import Config
 from pipestages.run.storage import hub

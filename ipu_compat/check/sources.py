@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Callable, Iterator, List, NamedTuple, Union
 
-from pipestages.base.files import read_text
+from pipestages.base.filesystem.files import read_text
 from pipestages.errors import UserError
 
 MAX_SCRIPT_BYTES = 2 << 20  # a syntax tree takes about a hundred times the memory of its text

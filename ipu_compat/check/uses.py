@@ -40,8 +40,8 @@ class _Scope:
     """
 
     def __init__(self, outer: Optional["_Scope"] = None, is_class: bool = False) -> None:
+        self.is_class: bool = is_class
         self.outer: Optional[_Scope] = outer.outer if outer and outer.is_class else outer
-        self.is_class = is_class
         self.imported: DefaultDict[str, Set[str]] = collections.defaultdict(set)
         self.assigned: DefaultDict[str, List[Optional[ast.AST]]] = collections.defaultdict(list)
         self.starred: List[str] = []
@@ -151,9 +151,9 @@ def _split(node: Optional[ast.AST]) -> Tuple[Optional[ast.AST], List[str]]:
     words: List[str] = []
     while True:
         if isinstance(node, ast.Attribute):
-            node, word = node.value, node.attr
+            word, node = node.attr, node.value
         elif isinstance(node, ast.Call) and _called(node) == "getattr" and len(node.args) == 2 and _text(node.args[1]):
-            node, word = node.args[0], _text(node.args[1])
+            word, node = _text(node.args[1]), node.args[0]
         else:
             return node, words[::-1]
         words.append(word)

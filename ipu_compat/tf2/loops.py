@@ -11,7 +11,7 @@ from pipestages.tfcompat import nest, tf, with_autograph
 _Function = Callable[..., Any]
 
 
-def compile(computation: _Function, inputs: Optional[Sequence[Any]] = None) -> List[Any]:
+def compile(computation: _Function, inputs: Optional[Sequence[Any]] = None) -> Any:
     with building_computation():
         outputs = with_autograph(computation)(*nest.map_structure(tf.convert_to_tensor, list(inputs or ())))
     return (

@@ -42,6 +42,7 @@ def for_version_2(symbols: Sequence[Symbol], patches: Patches) -> List[Symbol]:
     imports.redirect(patches)
     moved.restore(patches)
     _keep_autograph_out(patches)
+    tf.config.set_soft_device_placement(True)  # the default, unless TensorFlow was first used inside a graph
     return left
 
 

@@ -3,12 +3,12 @@
 import collections
 import contextlib
 import json
-from pathlib import Path
 from typing import Any, Counter, Dict, Iterable, Iterator, List, Tuple
 
 import yaml
 
-from pipestages.base.files import read_text
+from pipestages.base.filesystem.files import read_text
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.errors import UserError
 
 MAX_BYTES = 1 << 20
@@ -19,7 +19,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
 
 
-def read_mapping(path: Path, keep_repeats: bool = False) -> Dict[str, Any]:
+def read_mapping(path: AnyPath, keep_repeats: bool = False) -> Dict[str, Any]:
     """The mapping in a JSON or YAML file. YAML scalars other than null are left as text.
 
     A key given twice with different values is refused. With `keep_repeats`, one at the top of a YAML file becomes

@@ -21,7 +21,8 @@ def attributes(instance: Any, **values: Any) -> Iterator[None]:
 def overridden(instance: Any, **members: Any) -> Iterator[None]:
     """For what Python looks up in the class: `__call__`, or a property. Other objects of the class are not touched."""
     kind = type(instance)
-    special = type(kind)(kind.__name__, (kind,), {"__module__": kind.__module__, **members})
+    metaclass: Any = type(kind)
+    special = metaclass(kind.__name__, (kind,), {"__module__": kind.__module__, **members})
     object.__setattr__(instance, "__class__", special)
     try:
         yield

@@ -10,7 +10,7 @@ import re
 import reprlib
 from typing import Any, Callable, Dict, List, Optional
 
-from pipestages.base.paths import path_text
+from pipestages.base.filesystem.paths import path_text
 from pipestages.errors import UserError, suggest
 
 ValueType = Callable[[Any], Any]

@@ -3,8 +3,8 @@
 import logging
 from typing import Any, Optional
 
-from pipestages.base.files import move_folder
-from pipestages.base.paths import AnyPath, remove_folder
+from pipestages.base.filesystem.files import move_folder
+from pipestages.base.filesystem.paths import AnyPath, remove_folder
 from pipestages.core.plain import call_stages
 from pipestages.errors import UserError
 from pipestages.run.job import Job

@@ -4,8 +4,8 @@ import json
 import time
 from typing import Any, Dict, List, Sequence, Tuple
 
-from pipestages.base.files import atomic_write
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.files import atomic_write
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.planner.costs.timeline import Span, Timeline
 from pipestages.planner.picture import Step
 from pipestages.run.model import Mode, Model

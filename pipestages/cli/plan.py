@@ -8,7 +8,7 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence
 
 import yaml
 
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.cli.measured_steps import measure_steps, write_trace
 from pipestages.config.keys import is_auto, left_to_planner
 from pipestages.errors import UserError

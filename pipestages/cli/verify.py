@@ -13,7 +13,7 @@ import numpy as np
 
 from pipestages import tfcompat
 from pipestages.base.failures import RunFailed
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.base.text import shorten, table
 from pipestages.cli.plain_loop import PlainLoop
 from pipestages.errors import UserError

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Dict, Optional
 
 from pipestages.base.documents import parse_value, read_mapping
-from pipestages.base.files import bundled_configs
+from pipestages.base.filesystem.files import bundled_configs
 from pipestages.errors import UserError, suggest
 
 _SUFFIXES = (".yml", ".yaml", ".json")

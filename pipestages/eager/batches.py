@@ -12,7 +12,7 @@ from pipestages.tfcompat import nest, tf
 class Layout(NamedTuple):
     """What a pipeline is built for: a count, or with None any; and the dtype and shape of each micro-batch's fields."""
 
-    count: Optional[int]
+    count: Optional[int]  # type: ignore[assignment]
     specs: Tuple[tf.TensorSpec, ...]
 
     @property

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from typing import Any, List, Sequence
+from typing import Any, Dict, List, Sequence
 
 from pipestages import tfcompat
 from pipestages.errors import UserError
@@ -60,7 +60,8 @@ class Loader:
     def __init__(self, graph: TracingGraph) -> None:
         self._pairs = [(outer, inner) for outer, inner in graph.outer_tensors if inner.op.type != "Const"]
         self.tensors = [inner for _, inner in self._pairs]
-        self.placeholders, self.assignments = [], {}  # type: List[tf.Tensor], Dict[tf.Tensor, tf.Operation]
+        self.placeholders: List[tf.Tensor] = []
+        self.assignments: Dict[tf.Tensor, tf.Operation] = {}
         for _, inner in self._pairs:
             if inner.op.type == "VarHandleOp":
                 with graph.as_default():

@@ -91,7 +91,7 @@ class OrderedState:
 
     def _accesses_to_written_variables(self) -> Dict[tf.Tensor, List[tf.Operation]]:
         accesses: Dict[tf.Tensor, List[tf.Operation]] = {}
-        written = set()
+        written: Set[tf.Tensor] = set()
         for op in sorted(self._live, key=tfcompat.op_id):
             written.update(variable_of(op.inputs[index]) for index in self._effects(op).writes)
             for handle in self._handles(op):

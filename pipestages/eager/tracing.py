@@ -39,6 +39,14 @@ class Tracer:
         variables: those that are trained.
     """
 
+    # These are found as the trace goes on.
+    _value: Any
+    _head: Head
+    _examples: List[tf.Tensor]
+    _summary: Pattern
+    _state: OrderedState
+    _outputs: Outputs
+
     def __init__(self, task: Task, fields: Fields, structure: Any, sums: bool, side_by_side: bool) -> None:
         self._task, self._fields, self._structure = task, fields, structure
         self._sums, self._side_by_side = sums, side_by_side

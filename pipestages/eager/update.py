@@ -19,6 +19,11 @@ class Update(tf.train.Optimizer):
         if not getattr(optimizer, "built", True):  # or Keras 3 would trace its first loss scale as a constant
             with graph.tracing(), tf.init_scope():
                 optimizer.build(variables)
+        elif _is_new_nadam(optimizer):
+            # Keras 2's counts its updates in Python, and a `tf.function` that makes its variables is traced twice.
+            with graph.tracing(), tf.init_scope():
+                optimizer.build(variables)
+            optimizer._u_product_counter += len(variables)
 
     def compute_gradients(self, loss: tf.Tensor) -> GradientPairs:
         with self._graph.tracing():
@@ -67,6 +72,11 @@ class _Kept:
 def tensorflow_variable(variable: Any) -> tf.Variable:
     """Keras 3 wraps its variables."""
     return variable if callable(variable.value) else variable.value
+
+
+def _is_new_nadam(optimizer: Any) -> bool:
+    is_keras_2 = hasattr(optimizer, "_update_step_xla")
+    return is_keras_2 and type(optimizer).__name__ == "Nadam" and not hasattr(optimizer, "_u_product")
 
 
 def _as_type(gradient: Any, dtype: tf.DType) -> Any:

@@ -12,6 +12,7 @@ not, as with Dice, no gradient is known before all micro-batches have reached th
 every reduction a sum across replicas.
 """
 
+import functools
 from typing import Callable, Dict, Optional, Sequence, Set
 
 from pipestages import engine, tfcompat
@@ -53,17 +54,20 @@ class WholeBatch:
             raise NeedsAllMicroBatches
         for op, total in known.items():
             if total is not None:
-                self._replace(op, lambda _, total=total: total)
+                self._replace(op, functools.partial(_instead, total))
             elif op.type != "Mean":
                 self._replace(op, lambda own: own * tf.cast(1 / self._share(), own.dtype))
         for cast, count in found.counts.items():
-            self._replace(cast, lambda own, count=count: self._recounted(count, self._scaled)[own])
+            self._replace(cast, functools.partial(self._of_step, count))
 
     def side_by_side(self) -> None:
         for op in self._found.totals:
             self._replace(op, _mean_of_all if op.type == "Mean" else engine.cross_replica_sum)
         for cast, count in self._found.counts.items():
-            self._replace(cast, lambda own, count=count: self._agreed(count, own))
+            self._replace(cast, functools.partial(self._agreed, count))
+
+    def _of_step(self, count: Count, own: tf.Tensor) -> tf.Tensor:
+        return self._recounted(count, self._scaled)[own]
 
     def _agreed(self, count: Count, own: tf.Tensor) -> tf.Tensor:
         """Replicas whose sequences differ in length would each count the step's tokens as if all had theirs."""
@@ -132,6 +136,10 @@ class WholeBatch:
             new = make(old)
         new.set_shape(old.shape)
         tfcompat.redirect(old, new, users)
+
+
+def _instead(total: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+    return total
 
 
 def _mean_of_all(mean: tf.Tensor) -> tf.Tensor:

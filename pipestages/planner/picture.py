@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Dict, List, Mapping, NamedTuple, Sequence
 
-from pipestages.base.files import atomic_write
+from pipestages.base.filesystem.files import atomic_write
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.base.optional import new_figure, require
-from pipestages.base.paths import AnyPath
 from pipestages.planner.costs.timeline import Span
 from pipestages.schedule import Action, Kind
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Optional, Union
 import yaml
 
 from pipestages.base.documents import read_mapping
-from pipestages.base.files import PathLike, atomic_write
+from pipestages.base.filesystem.files import PathLike, as_path, atomic_write
 from pipestages.errors import UserError, suggest
 from pipestages.precision.reading import FORMAT_VERSION, arguments_of
 from pipestages.precision.settings import DTYPES, Settings
@@ -70,9 +70,10 @@ class PrecisionPolicy(Settings):
         Args:
             path: a JSON or YAML file, which may be Habana's gaudi_config.json, or the folder that holds that one.
         """
-        settings = read_mapping(Path(path, "gaudi_config.json") if os.path.isdir(path) else Path(path))
+        place = as_path(path)
+        settings = read_mapping(place / "gaudi_config.json" if place.is_dir() else place)
         try:
-            return cls(**arguments_of(settings, Path(path).parent))
+            return cls(**arguments_of(settings, place.parent))
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
 
@@ -83,7 +84,7 @@ class PrecisionPolicy(Settings):
             path: the file. It is JSON if the name ends in .json, and otherwise YAML.
         """
         content = {"format_version": FORMAT_VERSION, **self.as_dict()}
-        is_json = Path(path).suffix.lower() == ".json"
+        is_json = as_path(path).suffix.lower() == ".json"
         with atomic_write(path) as file:
             file.write(json.dumps(content, indent=2) + "\n" if is_json else yaml.safe_dump(content, sort_keys=False))
 

@@ -6,7 +6,8 @@ from typing import Any, Dict, List, Mapping
 
 from pipestages.base import values
 from pipestages.base.documents import MAX_BYTES, normal_spelling
-from pipestages.base.files import read_text
+from pipestages.base.filesystem.files import read_text
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.errors import UserError, suggest
 from pipestages.precision import gaudi, op_lists
 
@@ -22,7 +23,7 @@ _TYPES: Dict[str, values.ValueType] = {
 }
 
 
-def arguments_of(raw: Mapping[Any, Any], folder: Path) -> Dict[str, Any]:
+def arguments_of(raw: Mapping[Any, Any], folder: AnyPath) -> Dict[str, Any]:
     """A policy's arguments. Files of ops are looked for in `folder`."""
     settings = _typed(raw)
     if settings.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:

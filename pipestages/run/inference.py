@@ -8,7 +8,7 @@ from typing import Dict, List, Mapping, Optional
 
 import numpy as np
 
-from pipestages.base.files import written_locally
+from pipestages.base.filesystem.files import written_locally
 from pipestages.core.backends import ENGINE, choose_backend
 from pipestages.errors import UserError
 from pipestages.run.data import padded_micro_batches

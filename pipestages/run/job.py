@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, Dict, Mapping, Optional, Sequence, Type
 
 from pipestages.base.documents import normal_spelling
-from pipestages.base.paths import AnyPath, as_path
+from pipestages.base.filesystem.paths import AnyPath, as_path
 from pipestages.config.checked import Config
 from pipestages.config.reader import find_config, read_settings
 from pipestages.errors import UserError, suggest

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, ClassVar, Dict, Mapping, Option
 
 import numpy as np
 
-from pipestages.base.files import atomic_write
+from pipestages.base.filesystem.files import atomic_write
 from pipestages.base.notices import report_once
 from pipestages.config.checked import Config
 from pipestages.config.keys import Key, is_auto

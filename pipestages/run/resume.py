@@ -5,7 +5,7 @@ import logging
 from dataclasses import replace
 from typing import Any, Dict, Optional
 
-from pipestages.base.paths import as_path
+from pipestages.base.filesystem.paths import as_path
 from pipestages.config.checked import Config
 from pipestages.config.keys import Role
 from pipestages.core.backends import ENGINE, choose_backend

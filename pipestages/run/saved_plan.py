@@ -8,8 +8,8 @@ from typing import Any, Dict, List, Mapping, Optional
 from pipestages import cluster
 from pipestages.base import values
 from pipestages.base.documents import read_mapping
+from pipestages.base.filesystem.paths import AnyPath, as_path
 from pipestages.base.notices import report_once
-from pipestages.base.paths import AnyPath, as_path
 from pipestages.config.keys import Role, is_auto, left_to_planner
 from pipestages.core.backends import ENGINE, choose_backend
 from pipestages.errors import UserError

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from typing import Any, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
 
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import func_graph, ops
@@ -30,7 +30,8 @@ class TracingGraph(func_graph.FuncGraph):
         super().__init__("pipeline", collections={})
         self._building_function = False
         self._add_control_dependencies = True  # in conditionals and loops, whose writes would be dropped otherwise
-        self._variable_device, self._inner = variable_device, {}  # type: Optional[str], Dict[int, tf.Tensor]
+        self._variable_device = variable_device
+        self._inner: Dict[int, tf.Tensor] = {}
         self.outer_tensors: List[Tuple[tf.Tensor, tf.Tensor]] = []
         self.made_variables: List[tf.Variable] = []
 

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any, Callable, Dict, Mapping, Optional, Sequence
 
-from pipestages.base.paths import AnyPath, as_path
+from pipestages.base.filesystem.paths import AnyPath, as_path
 from pipestages.errors import UserError
 from resnet.data import cifar, folders, idx, records
 from resnet.data.digits import load_digits

@@ -5,8 +5,8 @@ from typing import Sequence
 
 import numpy as np
 
-from pipestages.base.files import open_bytes
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.files import open_bytes
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.errors import UserError
 from resnet.data.source import MAX_BYTES, Arrays, Source, find_files
 

@@ -6,9 +6,9 @@ from typing import Dict, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 
-from pipestages.base.files import open_bytes
-from pipestages.base.listing import listed, report_left_out, visible
-from pipestages.base.paths import AnyPath, as_path, matching
+from pipestages.base.filesystem.files import open_bytes
+from pipestages.base.filesystem.listing import listed, report_left_out, visible
+from pipestages.base.filesystem.paths import AnyPath, as_path, matching
 from pipestages.errors import UserError, suggest
 from resnet.data.pictures import SUFFIXES, decode
 from resnet.data.source import Images, MissingData, Source

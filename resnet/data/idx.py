@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.errors import UserError
 from resnet.data.source import MAX_BYTES, Arrays, Source, find_files
 

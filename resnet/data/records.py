@@ -8,8 +8,8 @@ from typing import Any, Sequence, Tuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from pipestages.base.paths import AnyPath
-from pipestages.base.tfrecord import record_offsets
+from pipestages.base.filesystem.paths import AnyPath
+from pipestages.base.filesystem.tfrecord import record_offsets
 from pipestages.errors import UserError
 from pipestages.tfcompat import read_record, tf
 from resnet.data.pictures import decode

@@ -6,8 +6,8 @@ from typing import Any, Iterable, List, Sequence, Tuple
 
 import numpy as np
 
-from pipestages.base.listing import listed
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.listing import listed
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.errors import UserError
 
 MAX_BYTES = 2**32  # Of a file whose images are held in memory.

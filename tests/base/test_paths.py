@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from pipestages.base import values
-from pipestages.base.files import atomic_write, move_folder, open_bytes, read_text, written_locally
-from pipestages.base.paths import as_path, files_under, local_copy, matching, remove_folder
+from pipestages.base.filesystem.files import atomic_write, move_folder, open_bytes, read_text, written_locally
+from pipestages.base.filesystem.paths import as_path, files_under, local_copy, matching, remove_folder
 from pipestages.errors import UserError
 from tests.places import address, needs_ram
 

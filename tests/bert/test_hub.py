@@ -5,7 +5,7 @@ import types
 import numpy as np
 import pytest
 
-from pipestages.base.paths import as_path
+from pipestages.base.filesystem.paths import as_path
 from pipestages.errors import UserError
 from pipestages.run import Mode
 from pipestages.run.job import load_model

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -157,7 +158,8 @@ def test_a_call_before_the_port_is_closed_is_never_served(stays, tasks):
         call = channel.unary_unary("/tensorflow.WorkerService/GetStatus").future(b"", timeout=200)
         with contextlib.suppress(grpc.FutureTimeoutError):
             grpc.channel_ready_future(channel).result(1)
-            wait_for(early_callers._calls_begun)
+            end = time.monotonic() + 3  # a server that has not started need not read what it has accepted
+            wait_for(lambda: early_callers._calls_begun() or time.monotonic() > end)
         if not stays:
             channel.close()
         try:

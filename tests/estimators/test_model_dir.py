@@ -10,9 +10,9 @@ from pytest import approx
 
 from estimators.model_dir import ModelDir, read_position
 from estimators.position import Position
-from pipestages.base import lease
 from pipestages.base.failures import RunFailed
-from pipestages.base.paths import as_path, files_under
+from pipestages.base.filesystem import lease
+from pipestages.base.filesystem.paths import as_path, files_under
 from pipestages.errors import UserError
 from pipestages.run.storage.reading import read_weights
 from pipestages.tfcompat import tf

@@ -9,6 +9,7 @@ from estimators import IPUPipelineEstimator, IPURunConfig, RunConfig
 from pipestages import graphcore
 from pipestages.cli.main import main
 from pipestages.run import Mode
+from pipestages.run.data import padded_micro_batches
 from pipestages.run.inference import infer
 from pipestages.run.job import load_job
 from pipestages.run.runner import Runner, fresh_graph
@@ -168,6 +169,6 @@ def test_graphcores_bert_for_inference_on_one_ipu_builds(install, shared_data, b
     layout = {"pipeline_stages": stages, "device_mapping": [0] * len(stages), "num_hidden_layers": blocks}
     model = load_job(str(path), None, [{"generated_data": True, **layout}]).model
     with fresh_graph(model.config):
-        Runner(model, Mode.PREDICT).build(model.examples(Mode.PREDICT).dataset)
+        Runner(model, Mode.PREDICT).build(padded_micro_batches(model.examples(Mode.PREDICT), 1))
     assert last_options(sdk).auto_select_ipus == 1
     assert sdk.calls["pipeline"][0]["pipeline_schedule"].name == {3: "Grouped", 6: "Sequential"}[blocks]

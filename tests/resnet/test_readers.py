@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipestages.base.paths import as_path, copy_file, files_under
+from pipestages.base.filesystem.paths import as_path, copy_file, files_under
 from pipestages.errors import UserError
 from resnet.data import cifar, folders, idx, records
 from resnet.data.catalogue import open_source

@@ -8,9 +8,9 @@ import threading
 import numpy as np
 import pytest
 
-from pipestages.base import lease
-from pipestages.base.files import open_bytes
-from pipestages.base.paths import as_path, copy_file, files_under
+from pipestages.base.filesystem import lease
+from pipestages.base.filesystem.files import open_bytes
+from pipestages.base.filesystem.paths import as_path, copy_file, files_under
 from pipestages.cli.main import main
 from pipestages.errors import UserError
 from pipestages.run.storage import folder

@@ -10,10 +10,10 @@ from bert.data.pretraining.masking import trimmed_lengths
 from bert.data.shape import SPECIAL_SLOTS, Shape
 from bert.data.source import PairSource, Source
 from bert.data.tokenizer import Tokenizer
-from pipestages.base.files import atomic_write
+from pipestages.base.filesystem.files import atomic_write
+from pipestages.base.filesystem.paths import AnyPath, PathLike, as_path
 from pipestages.base.notices import report_once
 from pipestages.base.optional import require
-from pipestages.base.paths import AnyPath, PathLike, as_path
 from pipestages.errors import UserError
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from bert.data.glue import columns, table
 from bert.data.glue.table import Row
 from bert.data.glue.tasks import TOP_SCORE, GlueTask, parse_key
-from pipestages.base.files import read_text
-from pipestages.base.listing import listed
+from pipestages.base.filesystem.files import read_text
+from pipestages.base.filesystem.listing import listed
+from pipestages.base.filesystem.paths import AnyPath, PathLike, as_path
 from pipestages.base.notices import report_once
-from pipestages.base.paths import AnyPath, PathLike, as_path
 from pipestages.errors import UserError
 
 _SPLITS = ("train", "dev", "test")

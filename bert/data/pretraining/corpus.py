@@ -12,10 +12,10 @@ from bert.data.pretraining.records import write_examples
 from bert.data.shape import SPECIAL_SLOTS, Shape
 from bert.data.source import Arrays, Source
 from bert.data.tokenizer import Tokenizer
-from pipestages.base.files import move_folder, partial_name
-from pipestages.base.lines import read_lines
+from pipestages.base.filesystem.files import move_folder, partial_name
+from pipestages.base.filesystem.lines import read_lines
+from pipestages.base.filesystem.paths import PathLike, as_path, remove_folder
 from pipestages.base.notices import report_once
-from pipestages.base.paths import PathLike, as_path, remove_folder
 from pipestages.errors import UserError
 
 Lines = List[str]

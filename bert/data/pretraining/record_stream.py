@@ -9,8 +9,8 @@ from typing import Any, List, NamedTuple, Sequence, Tuple
 
 from bert.data.pretraining.layouts import Field, with_plain_fields
 from bert.data.source import BLOCK, Tensors, graph_function
-from pipestages.base.paths import as_path
-from pipestages.base.tfrecord import FRAME_SIZE, read_records
+from pipestages.base.filesystem.paths import as_path
+from pipestages.base.filesystem.tfrecord import FRAME_SIZE, read_records
 from pipestages.cluster.recipes import with_recipe
 from pipestages.tfcompat import tf
 

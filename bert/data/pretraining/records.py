@@ -10,7 +10,7 @@ from bert.data.paths import Patterns, find_files
 from bert.data.pretraining.layouts import fields_of
 from bert.data.shape import Shape
 from bert.data.source import Arrays, Source
-from pipestages.base import tfrecord
+from pipestages.base.filesystem import tfrecord
 from pipestages.errors import UserError
 
 if TYPE_CHECKING:

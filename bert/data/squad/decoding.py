@@ -7,8 +7,8 @@ from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Seq
 import numpy as np
 
 from bert.data.squad.windows import SquadWindows, Window
-from pipestages.base.files import atomic_write
-from pipestages.base.paths import AnyPath, PathLike, as_path
+from pipestages.base.filesystem.files import atomic_write
+from pipestages.base.filesystem.paths import AnyPath, PathLike, as_path
 from pipestages.errors import UserError
 
 _NO_SPAN_ODDS = 1e9  # JSON has no infinity.

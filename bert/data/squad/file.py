@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 from pipestages.base import values
-from pipestages.base.files import read_text
+from pipestages.base.filesystem.files import read_text
+from pipestages.base.filesystem.paths import PathLike
 from pipestages.base.notices import report_once
-from pipestages.base.paths import PathLike
 from pipestages.errors import UserError, suggest
 
 _SPACE = re.compile(r"\s*")

@@ -22,7 +22,7 @@ class Accumulation(NamedTuple):
         keywords: for `pipeline()`.
     """
 
-    count: Optional[int] = None
+    count: Optional[int] = None  # type: ignore[assignment]
     mean_over: str = ""
     keywords: Mapping[str, Any] = {}
 

@@ -3,7 +3,7 @@
 from typing import Any, Dict, Optional, Sequence
 
 from ipu_compat.tf2.keras import keras
-from ipu_compat.vendor import normalization, ops
+from ipu_compat.vendor.operations import normalization, ops
 from pipestages import engine
 from pipestages.tfcompat import nest, tf
 

@@ -29,7 +29,7 @@ class _Optimizer(_Base):
         settings.update(
             {key: tf.as_dtype(settings[key]).name for key in settings if key.endswith("_dtype") and settings[key]}
         )
-        vars(self).update(settings, _settings=settings, _slot_dtypes=slots)
+        self.__dict__.update(settings, _settings=settings, _slot_dtypes=slots)
 
     def get_config(self) -> Dict[str, Any]:
         hypers = {name: self._serialize_hyperparameter(name) for name in self._hyper}

@@ -4,9 +4,9 @@ import textwrap
 import warnings
 from typing import Any, Sequence
 
-from pipestages.base.files import atomic_write
+from pipestages.base.filesystem.files import atomic_write
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.base.optional import new_figure
-from pipestages.base.paths import AnyPath
 from pipestages.cli.bench.runs import Status
 from pipestages.cli.bench.summary import Record, measured
 from pipestages.cli.bench.tables import figure

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
 from pipestages.base.failures import RunFailed, Stopped
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.base.signals import deferred_signals
 from pipestages.cli import console
 from pipestages.cli.bench import checks, output, processes, tables

@@ -4,8 +4,8 @@ import json
 import math
 from typing import Any, Dict, Mapping, Optional
 
-from pipestages.base.files import read_text
-from pipestages.base.paths import as_path
+from pipestages.base.filesystem.files import read_text
+from pipestages.base.filesystem.paths import as_path
 from pipestages.cli.bench.summary import Record, measured
 from pipestages.errors import UserError
 from pipestages.run.storage import folder

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Dict, Optional, Sequence
 
 import pipestages
-from pipestages.base.files import atomic_write
-from pipestages.base.paths import AnyPath, as_path
+from pipestages.base.filesystem.files import atomic_write
+from pipestages.base.filesystem.paths import AnyPath, as_path
 from pipestages.cli.bench.comparison import COMMAND
 from pipestages.cli.bench.summary import Record
 from pipestages.errors import UserError

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO, Any, Dict, Iterator, List
 
 from pipestages.base.failures import RunFailed, Stopped
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.base.notices import report_once
-from pipestages.base.paths import AnyPath
 from pipestages.base.signals import describe_kill
 from pipestages.cli.bench.runs import Run
 

@@ -9,7 +9,7 @@ from typing import Optional
 
 import platformdirs
 
-from pipestages.base.files import flush_to_disk, read_text
+from pipestages.base.filesystem.files import flush_to_disk, read_text
 from pipestages.cluster.transport.relay import Credentials
 from pipestages.errors import UserError
 

@@ -84,7 +84,7 @@ def relay(
     """
     main = next(iter(steps.values()))
 
-    class Relay(base):  # type: ignore[misc, valid-type]
+    class Relay(base):
         def set_params(self, params: Dict[str, Any]) -> None:
             self.total = params.get("steps")
             count = self.total and -(-self.total // main.size)

@@ -7,11 +7,11 @@ import re
 import zlib
 from typing import Any, Callable, Iterator, Sequence
 
-from pipestages.base.files import remove_partial, written_aside
-from pipestages.base.lease import confirm_lease
-from pipestages.base.locks import exclusive
+from pipestages.base.filesystem.files import remove_partial, written_aside
+from pipestages.base.filesystem.lease import confirm_lease
+from pipestages.base.filesystem.locks import exclusive
+from pipestages.base.filesystem.paths import AnyPath, as_path, local_copy
 from pipestages.base.overriding import attributes
-from pipestages.base.paths import AnyPath, as_path, local_copy
 from pipestages.compose.keras.versions.backups import kept_whole
 
 # The other formats are TensorFlow's checkpoints and SavedModels, whose files it writes under other names first.
@@ -45,7 +45,9 @@ def guarded(api: Any, model: Any, callbacks: Sequence[Any]) -> Iterator[None]:
     """Inside, the model saves as `save` does, and no other run can take the places where `callbacks` save."""
     writers = {name: functools.partial(save, getattr(model, name)) for name in ("save", "save_weights")}
     patterns = {as_path(one.filepath) for one in callbacks if isinstance(one, api.callbacks.ModelCheckpoint)}
-    backups = [one for one in callbacks if isinstance(one, getattr(api.callbacks, "BackupAndRestore", ()))]
+    backups: Sequence[Any] = [
+        one for one in callbacks if isinstance(one, getattr(api.callbacks, "BackupAndRestore", ()))
+    ]
     with attributes(model, **writers), contextlib.ExitStack() as stack:
         for pattern in patterns:
             stack.enter_context(exclusive(_lock_for(pattern), pattern, "filepath"))

@@ -50,10 +50,10 @@ class Division:
         """The stage of the ops that the watched calls made."""
         stages = {(id(call.layer), call.use): self.stages[call.name] for call in self._calls}
         ops, uses, moves = watch.graph.get_operations(), Counter(), {}  # type: Any, Dict[int, int], Moves
-        for call in watch.calls:  # not those within them, so a tied layer's use in a nested model goes with that
-            stage = stages.get((id(call.layer), uses[id(call.layer)]))
-            uses[id(call.layer)] += 1
-            moves.update({} if stage is None else dict.fromkeys(ops[call.ops.start : call.ops.stop], stage))
+        for made in watch.calls:  # not those within them, so a tied layer's use in a nested model goes with that
+            stage = stages.get((id(made.layer), uses[id(made.layer)]))
+            uses[id(made.layer)] += 1
+            moves.update({} if stage is None else dict.fromkeys(ops[made.ops.start : made.ops.stop], stage))
         for call in self._calls:
             if not uses[id(call.layer)] and id(call.layer) in watch.enclosed:
                 raise UserError(why_never_called(call.name, is_enclosed=True))
@@ -154,8 +154,10 @@ def _with_inner_calls(structure: Structure, calls: List[Call], entries: Sequence
     paths, given = structure.paths(), {(id(entry.layer), entry.node_index) for entry in entries}
     others = [key for key in given - {(id(call.layer), call.use) for call in calls} if key[0] in paths]
     order = {(id(entry.layer), entry.node_index): number for number, entry in enumerate(entries)}
-    inner = [Call(call_name(paths[key][0], use), paths[key][1], use) for key, use in sorted(others, key=order.get)]
-    found = []
+    inner = [
+        Call(call_name(paths[key][0], use), paths[key][1], use) for key, use in sorted(others, key=order.__getitem__)
+    ]
+    found: List[Call] = []
     for call in calls:
         is_assigned = (id(call.layer), call.use) in given
         within = [one for one in inner if not is_assigned and one.name.startswith(call.layer.name + "/")]

@@ -42,7 +42,7 @@ class Watch:
 
         def call(layer: Any, *arguments: Any, **keywords: Any) -> Any:
             with watch._noting(layer):
-                return super(type(layer), layer).__call__(*arguments, **keywords)
+                return super(type(layer), layer).__call__(*arguments, **keywords)  # type: ignore[misc]
 
         with contextlib.ExitStack() as scopes:
             for layer in {id(layer): layer for layer in layers}.values():

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Optional
 
 from pipestages.base import machine
-from pipestages.base.files import atomic_write
+from pipestages.base.filesystem.files import atomic_write
 from pipestages.base.notices import report_once
 from pipestages.core.kernels import Kernels
 

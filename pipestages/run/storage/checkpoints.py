@@ -19,9 +19,9 @@ from dataclasses import dataclass
 from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 import pipestages
-from pipestages.base.files import atomic_write, flush_to_disk, move_folder
-from pipestages.base.lease import confirm_lease
-from pipestages.base.paths import AnyPath, as_path, files_under, remove_folder
+from pipestages.base.filesystem.files import atomic_write, flush_to_disk, move_folder
+from pipestages.base.filesystem.lease import confirm_lease
+from pipestages.base.filesystem.paths import AnyPath, as_path, files_under, remove_folder
 from pipestages.errors import UserError
 
 FORMAT_VERSION = 1

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Dict, Mapping, Optional
 
-from pipestages.base.files import atomic_write, written_locally
-from pipestages.base.locks import exclusive
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.files import atomic_write, written_locally
+from pipestages.base.filesystem.locks import exclusive
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.errors import UserError
 
 RESULTS = "results.json"

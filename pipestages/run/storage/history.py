@@ -6,10 +6,10 @@ import os
 import time
 from typing import Any, Dict, List, Mapping
 
-from pipestages.base.files import atomic_write
+from pipestages.base.filesystem.files import atomic_write
+from pipestages.base.filesystem.paths import AnyPath
+from pipestages.base.filesystem.remote import RemotePath
 from pipestages.base.optional import new_figure
-from pipestages.base.paths import AnyPath
-from pipestages.base.remote import RemotePath
 from pipestages.run.storage.folder import strict_json
 from pipestages.run.storage.saving import writing
 from pipestages.tfcompat import tf

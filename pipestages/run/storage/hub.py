@@ -10,9 +10,9 @@ from typing import Any, Dict, List, Mapping, Optional
 import numpy as np
 
 from pipestages.base import values
-from pipestages.base.files import atomic_write, open_bytes, read_text
+from pipestages.base.filesystem.files import atomic_write, open_bytes, read_text
+from pipestages.base.filesystem.paths import AnyPath, as_path
 from pipestages.base.optional import require
-from pipestages.base.paths import AnyPath, as_path
 from pipestages.config.keys import Key
 from pipestages.errors import UserError
 

@@ -9,8 +9,8 @@ from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional
 import numpy as np
 from google.protobuf import text_format
 
-from pipestages.base.files import read_text
-from pipestages.base.paths import AnyPath, PathLike, as_path, copy_file, looks_like_pattern
+from pipestages.base.filesystem.files import read_text
+from pipestages.base.filesystem.paths import AnyPath, PathLike, as_path, copy_file, looks_like_pattern
 from pipestages.base.text import shorten
 from pipestages.errors import UserError
 from pipestages.run.storage.checkpoints import POINTER, RECORD, Checkpoint, Checkpoints, read_checkpoint

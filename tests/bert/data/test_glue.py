@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bert import data
-from pipestages.base.paths import as_path
+from pipestages.base.filesystem.paths import as_path
 from pipestages.errors import UserError
 from tests.bert.data.conftest import TOKENS, spell, words
 from tests.places import address

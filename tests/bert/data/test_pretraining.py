@@ -11,7 +11,7 @@ from bert.data.paths import find_files
 from bert.data.pretraining import corpus
 from bert.data.pretraining.layouts import fields_of, to_static
 from bert.data.pretraining.masking import trimmed_lengths
-from pipestages.base.paths import as_path, copy_file, files_under
+from pipestages.base.filesystem.paths import as_path, copy_file, files_under
 from pipestages.errors import UserError
 from tests.bert.data.conftest import TOKENS, take, words
 from tests.places import address
@@ -175,7 +175,7 @@ def test_a_folder_of_text_is_read_in_any_letter_case_and_what_is_left_out_is_nam
     [(b"w1\rw2\r\ncaf\xe9\n", "line 3: this is not UTF-8"), (b"w1\n" + b"w2 " * 9, "line 2 is longer")],
 )
 def test_a_bad_line_is_named(tmp_path, tokenizer, monkeypatch, content, message):
-    monkeypatch.setattr("pipestages.base.lines.MAX_LINE", 20)
+    monkeypatch.setattr("pipestages.base.filesystem.lines.MAX_LINE", 20)
     (tmp_path / "a.txt").write_bytes(content)
     with pytest.raises(UserError, match=f"a.txt, {message}"):
         data.pretraining_text(tmp_path, tokenizer, PLAIN)

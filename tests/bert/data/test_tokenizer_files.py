@@ -6,7 +6,7 @@ import pytest
 
 from bert import data
 from bert.data.tokenizer_files import read_tokenizer, write_tokenizer
-from pipestages.base.paths import as_path
+from pipestages.base.filesystem.paths import as_path
 from pipestages.errors import UserError
 from tests.places import address
 

@@ -1,6 +1,6 @@
 import pytest
 
-from pipestages.base.files import bundled_configs
+from pipestages.base.filesystem.files import bundled_configs
 from pipestages.cli.bench.runs import Status, Timing
 from pipestages.cli.main import main
 from pipestages.run import Mode

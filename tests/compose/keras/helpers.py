@@ -75,7 +75,7 @@ def two_dense(keras, optimizer="sgd", loss="mse", outputs=1, activation=None, **
         first = keras.layers.Dense(4, activation="tanh", name="first")
         model = keras.Sequential([keras.Input((3,)), first, keras.layers.Dense(outputs, activation, name="last")])
         made = {name: value() if callable(value) else value for name, value in arguments.items()}
-        model.compile(optimizer() if callable(optimizer) else optimizer, loss, **made, **EAGERLY)
+        model.compile(optimizer() if callable(optimizer) else optimizer, loss, **{**EAGERLY, **made})
         return model
 
     return build

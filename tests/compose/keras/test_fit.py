@@ -39,7 +39,7 @@ def test_class_weights_and_a_validation_split(keras):
 @current
 @pytest.mark.parametrize("kind", ["generator", "sequence", "dataset of unknown length"])
 def test_streams_of_micro_batches(keras, kind):
-    def stream(size):
+    def stream(size, kind=kind):
         batches = [(X[first : first + size], Y[first : first + size]) for first in range(0, 16, size)]
         members = {"__len__": lambda _: len(batches), "__getitem__": lambda _, index: batches[index]}
         if kind == "sequence":
@@ -51,8 +51,9 @@ def test_streams_of_micro_batches(keras, kind):
     plain, wrapper = wrapped(two_dense(keras))
     arguments = {"epochs": 2, "shuffle": False, "verbose": 0, "validation_steps": 2}
     arguments.update({"steps_per_epoch": 3} if kind == "generator" else {})
-    found = wrapper.fit(stream(2), validation_data=stream(2), **arguments)
-    assert_same_history(found, plain.fit(stream(4), validation_data=stream(4), **arguments))
+    again = "sequence" if kind == "generator" else kind  # each validation would lose what Keras has read ahead
+    found = wrapper.fit(stream(2), validation_data=stream(2, again), **arguments)
+    assert_same_history(found, plain.fit(stream(4), validation_data=stream(4, again), **arguments))
     assert_same_weights(wrapper, plain)
 
 

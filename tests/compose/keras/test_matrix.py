@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from pipestages.errors import UserError
-from pipestages.tfcompat import IS_TF1
+from pipestages.tfcompat import IS_TF1, tf
 from tests.compose.keras.helpers import EAGERLY, assert_close, fit_both, numbers, two_dense
 
 pytestmark = pytest.mark.skipif(IS_TF1, reason="the Keras of 1.15 has the tests of test_training.py")
@@ -30,10 +30,11 @@ def built_in(keras, kind):
 
 
 def cases(kind, quick):
-    """One for each of each Keras' classes. The default run takes the `quick` ones, and CI all."""
+    """One for each of each Keras' classes. The default run takes the `quick` ones, and CI all of the newest Keras."""
     for package in PACKAGES:
         for name in built_in(importlib.import_module(package), kind):
-            marks = [] if f"{package}.{name}" in quick else [pytest.mark.thorough]
+            slow = pytest.mark.thorough if package == "keras" else pytest.mark.exhaustive
+            marks = [] if f"{package}.{name}" in quick else [slow]
             yield pytest.param(importlib.import_module(package), name, id=f"{package}.{name}", marks=marks)
 
 
@@ -59,6 +60,11 @@ OPTIMIZERS = {
 }
 
 
+def running(name):
+    """Keras 2's Nadam counts in Python, so its own traced `fit` differs from its eager one."""
+    return {"run_eagerly": name != "Nadam"}
+
+
 def make_optimizer(keras, name):
     if callable(OPTIMIZERS[name]):
         return OPTIMIZERS[name](keras)
@@ -70,7 +76,7 @@ def make_optimizer(keras, name):
 
 @pytest.mark.parametrize("keras, name", cases("optimizers", {"keras.Adam", "tf_keras.AdamW"}))
 def test_an_optimizer(keras, name):
-    fit_both(two_dense(keras, lambda: make_optimizer(keras, name)), X, Y)
+    fit_both(two_dense(keras, lambda: make_optimizer(keras, name), **running(name)), X, Y)
 
 
 @pytest.mark.parametrize("keras, name", cases("optimizers", {"keras.SGD"}))
@@ -80,7 +86,7 @@ def test_an_optimizer_gets_an_embedding_s_rows_as_keras_gives_them(keras, name):
     def build():
         layers = [keras.layers.Embedding(7, 3), keras.layers.Flatten(), keras.layers.Dense(1, name="last")]
         model = keras.Sequential([keras.Input((2,), dtype="int32"), *layers])
-        model.compile(make_optimizer(keras, name), "mse", **EAGERLY)
+        model.compile(make_optimizer(keras, name), "mse", **running(name))
         return model
 
     x = np.array([[0, 0], [1, 0], [2, 0], [1, 1], [3, 4], [4, 4], [5, 3], [3, 3]])
@@ -208,12 +214,24 @@ METRICS.update(
     ],
 )
 def test_the_metrics(keras, kind, replicas):
-    def metrics():
-        rows = [(name, *METRICS[name]) for name in built_in(keras, "metrics")]
-        return [getattr(keras.metrics, name)(*a, name=name, **k) for name, own, a, k in rows if own == kind]
+    def make(name):
+        return getattr(keras.metrics, name)(*METRICS[name][1], name=name, **METRICS[name][2])
 
+    def takes_weights(name):
+        try:
+            for weights in (np.ones(8, "float32"), np.ones([8, 1], "float32")):  # as each Keras hands them over
+                make(name).update_state(np.float32(targets(kind)), np.float32(targets("one hot")), weights)
+        except (ValueError, tf.errors.InvalidArgumentError):
+            return False
+        return True
+
+    names = {name: takes_weights(name) for name in built_in(keras, "metrics") if METRICS[name][0] == kind}
+    lists = {
+        "metrics": lambda: [make(name) for name in names if not names[name]],
+        "weighted_metrics": lambda: [make(name) for name in names if names[name]],
+    }
     loss = "sparse_categorical_crossentropy" if kind == "labels" else "categorical_crossentropy"
-    build = two_dense(keras, loss=loss, outputs=3, activation="softmax", weighted_metrics=metrics)
+    build = two_dense(keras, loss=loss, outputs=3, activation="softmax", **lists)
     fit_both(
         build,
         X,

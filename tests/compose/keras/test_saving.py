@@ -7,8 +7,8 @@ import signal
 
 import pytest
 
-from pipestages.base import lease
-from pipestages.base.paths import as_path, files_under
+from pipestages.base.filesystem import lease
+from pipestages.base.filesystem.paths import as_path, files_under
 from pipestages.compose.keras.saving import guarded
 from pipestages.errors import UserError
 from pipestages.tfcompat import IS_TF1

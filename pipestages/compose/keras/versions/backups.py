@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator
 
-from pipestages.base.files import flush_to_disk, written_aside
-from pipestages.base.lease import confirm_lease
+from pipestages.base.filesystem.files import flush_to_disk, written_aside
+from pipestages.base.filesystem.lease import confirm_lease
+from pipestages.base.filesystem.paths import AnyPath, copy_file, looks_like_pattern, remove_folder
 from pipestages.base.overriding import attributes
-from pipestages.base.paths import AnyPath, copy_file, looks_like_pattern, remove_folder
 from pipestages.errors import UserError
 
 _WEIGHTS, _EPOCH = "latest.weights.h5", "training_metadata.json"

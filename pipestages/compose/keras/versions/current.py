@@ -185,7 +185,7 @@ class _ByExamples(NamedTuple):
         self.mean.update_state(value, sample_weight=self.examples)
 
 
-def _weighing_each_output(compiled: Any, examples: tf.Tensor) -> ContextManager[None]:
+def _weighing_each_output(compiled: Any, examples: tf.Tensor) -> ContextManager[Any]:
     """Keras weighs the loss that it logs for each output by the batch's static size, which is unknown here."""
     if compiled is None:
         return contextlib.ExitStack()

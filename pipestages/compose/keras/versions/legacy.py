@@ -21,6 +21,9 @@ from pipestages.tfcompat import is_tensor, nest, tf
 class Keras1(TfKeras):
     """`tf.keras` of TensorFlow 1.15, whose variables live in a graph and have their values in Keras' session."""
 
+    _loss: float
+    _examples: int
+
     def __init__(self) -> None:
         self.api = tf.keras
         self._ops: Dict[Any, Any] = {}  # each program's call in Keras' graph
@@ -30,7 +33,7 @@ class Keras1(TfKeras):
         return model._is_graph_network
 
     def children(self, layer: Any) -> List[Any]:
-        found = []
+        found: List[Any] = []
         for one in layer._layers:  # which also has the lists and dicts that hold layers
             is_layer = isinstance(one, tf.keras.layers.Layer)
             found += [one] if is_layer else getattr(one, "layers", [])

@@ -2,8 +2,8 @@
 
 from typing import List, Sequence
 
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.base.notices import report_once
-from pipestages.base.paths import AnyPath
 from pipestages.errors import UserError
 
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found")

@@ -13,7 +13,7 @@ import time
 import uuid
 from typing import Iterator, Optional, Set
 
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.paths import AnyPath
 
 RENEWAL_SECONDS = 5.0
 EXPIRY_SECONDS = 30.0

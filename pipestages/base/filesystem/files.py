@@ -8,9 +8,9 @@ import shutil
 import tempfile
 import uuid
 from pathlib import Path
-from typing import IO, Any, Iterator
+from typing import IO, Any, Iterator, List
 
-from pipestages.base.paths import AnyPath, PathLike, as_path, files_under, remove_folder
+from pipestages.base.filesystem.paths import AnyPath, PathLike, as_path, files_under, remove_folder
 from pipestages.errors import UserError
 
 
@@ -63,7 +63,8 @@ def partial_name(target: AnyPath) -> AnyPath:
 
 def remove_partial(target: AnyPath) -> None:
     """Removes what killed writers of `target` have left. The caller holds a lock that keeps live ones out."""
-    for path in list(target.parent.glob(".*.partial")):
+    partials: List[AnyPath] = [*target.parent.glob(".*.partial")]
+    for path in partials:
         if path.name.rsplit(".", 2)[0] == f".{target.name}":
             remove_folder(path)
             with contextlib.suppress(OSError):
@@ -147,5 +148,5 @@ def _beside(target: Path) -> Iterator[Path]:
 
 def bundled_configs() -> Path:
     """The folder of bundled configs: inside the package once installed, beside it in a checkout."""
-    package = Path(__file__).resolve().parents[1]
+    package = Path(__file__).resolve().parents[2]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"

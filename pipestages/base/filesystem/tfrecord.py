@@ -8,8 +8,8 @@ import os
 import struct
 from typing import IO, Iterator
 
-from pipestages.base.files import open_bytes
-from pipestages.base.paths import PathLike
+from pipestages.base.filesystem.files import open_bytes
+from pipestages.base.filesystem.paths import PathLike
 from pipestages.errors import UserError
 
 _HEADER = struct.Struct("<QI")

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Iterator
 
-from pipestages.base.lease import leased
-from pipestages.base.paths import AnyPath
+from pipestages.base.filesystem.lease import leased
+from pipestages.base.filesystem.paths import AnyPath
 from pipestages.errors import UserError
 
 

@@ -3,8 +3,8 @@
 import io
 from typing import Iterator
 
-from pipestages.base.files import encoding_of, open_bytes
-from pipestages.base.paths import PathLike
+from pipestages.base.filesystem.files import encoding_of, open_bytes
+from pipestages.base.filesystem.paths import PathLike
 from pipestages.errors import UserError
 
 MAX_LINE = 10_000_000

@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 from typing import Iterator, List, Union
 
+from pipestages.base.filesystem.remote import RemotePath, gfile
 from pipestages.base.optional import require
-from pipestages.base.remote import RemotePath, gfile
 from pipestages.errors import UserError
 
 AnyPath = Union[Path, RemotePath]
