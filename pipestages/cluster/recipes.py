@@ -35,10 +35,8 @@ class Recipe(NamedTuple):
     arguments: Sequence[Any]
 
     def as_text(self) -> str:
-        nodes = nodes_within(self.op.graph, self.op.node_def)
-        tokens = [node.attr["token"].s.decode() for node in nodes if node.op in PYTHON_OPS]
         name = [self.function.__module__, self.function.__name__]
-        return json.dumps([name, self.arguments, self.opened.fingerprint(), tokens])
+        return json.dumps([name, self.arguments, self.opened.fingerprint(), _tokens(self.op)])
 
 
 def with_recipe(dataset: tf.data.Dataset, opened: Any, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -55,6 +53,12 @@ def with_recipe(dataset: tf.data.Dataset, opened: Any, function: Callable[..., A
 
 def recipes_among(ops: Sequence[tf.Operation]) -> List[Recipe]:
     return [recipe for recipe in ops[0].graph.get_collection(_KEY) if recipe.op in ops]
+
+
+def needs_the_chief(op: tf.Operation) -> bool:
+    """Whether it calls Python that no recipe gives to the workers."""
+    tokens = set(_tokens(op))
+    return bool(tokens and tokens.difference(*(_tokens(recipe.op) for recipe in op.graph.get_collection(_KEY))))
 
 
 def prepare_workers(recipes: Sequence[Recipe], devices: Sequence[str]) -> Optional[str]:
@@ -76,6 +80,10 @@ def prepare_workers(recipes: Sequence[Recipe], devices: Sequence[str]) -> Option
 def serve() -> None:
     """Let the chief's graphs have this process follow recipes."""
     tfcompat.register_python_function(_FOLLOW, _follow)
+
+
+def _tokens(op: tf.Operation) -> List[str]:
+    return [node.attr["token"].s.decode() for node in nodes_within(op.graph, op.node_def) if node.op in PYTHON_OPS]
 
 
 def _follow(text: bytes) -> str:

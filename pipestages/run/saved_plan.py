@@ -55,7 +55,8 @@ def ensure_plan(
     # Training would measure, so an estimate must not bind it.
     if save and run is not None and (profile.measured or not can_measure()):
         saved = {**dataclasses.asdict(model.plan), "schedule": model.plan.schedule.name}
-        content = {"plan": saved, "settings": _settings(model), "profile": dataclasses.asdict(profile)}
+        costs = {name: value for name, value in dataclasses.asdict(profile).items() if name != "connection"}
+        content = {"plan": saved, "settings": _settings(model), "profile": costs}
         folder.write_json(run / SAVED_PLAN, content)
     return profile
 

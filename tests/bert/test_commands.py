@@ -82,6 +82,7 @@ def test_squad_2_learns_its_answers(folder):
     assert {key: answer["prediction_text"] for key, answer in predictions.items()} == {"q0": "w4 w5", "q1": ""}
 
 
+@pytest.mark.thorough
 def test_phase_two_goes_on_from_phase_one(folder, capsys):
     (folder / "text.txt").write_text("\n\n".join("\n".join([" ".join([word] * 3)] * 9) for word in WORDS[:4]))
     data = {"train_file": "text.txt", "predict_file": "text.txt", "micro_batch_size": 4}

@@ -30,6 +30,7 @@ def train(workspace, forker):
             process.send_signal(signal.SIGKILL)
 
 
+@pytest.mark.thorough
 def test_ctrl_c_saves_and_nothing_reaches_standard_error_even_as_tensorflow_loads(workspace, trained):
     command, variables = [sys.executable, "-m", "pipestages", *workspace.arguments("train", wait_at=1)], environment()
     del variables["TF_CPP_MIN_LOG_LEVEL"]

@@ -120,6 +120,7 @@ def test_a_system_that_cannot_keep_servers_private_is_refused_unless_it_is_trust
     assert "[worker 0] ran" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_a_run_that_loses_a_worker_four_times_ends_with_the_weights_of_an_undisturbed_one(forker, hosts, tmp_path):
     harms = {
         "before-the-session": (1, signal.SIGKILL),

@@ -1,6 +1,7 @@
 """A step happens whole or not at all, and what goes wrong is named."""
 
 import pytest
+from tensorflow.python.ops import while_v2
 
 import pipestages as ps
 from pipestages.core.markers import skip_step_if
@@ -181,6 +182,6 @@ def test_ipu_hints_are_reported_once(caplog):
     )
 
 
-def test_a_pipeline_inside_a_loop_is_refused():
+def test_a_pipeline_inside_a_version_2_loop_is_refused():
     with pytest.raises(ValueError, match="use repeat_count"):
-        tf.while_loop(lambda i: i < 2, lambda i: ps.pipeline([same], 1), [0])
+        while_v2.while_loop(lambda i: i < 2, lambda i: ps.pipeline([same], 1), [0])

@@ -13,6 +13,7 @@ def run(command, output, *options, **settings):
     return main([command, "--output", str(output), *options, *overrides])
 
 
+@pytest.mark.thorough
 def test_a_third_of_the_default_run_reaches_its_accuracy(tmp_path):
     assert run("train", tmp_path, epochs=10) == 0
     assert json.loads((tmp_path / "results.json").read_text())["metrics"]["accuracy"] >= 0.97
@@ -47,6 +48,7 @@ def test_a_model_trained_on_folders_labels_new_files(tmp_path, stripes, capsys):
     assert "b.png  across  " in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_resume_is_exact_with_augmentation_and_mixing(tmp_path, stripes):
     settings = {**stripes, "num_train_steps": 4, "mixup_alpha": 0.2, "cutmix_lambda": 0.8, "validation": False}
     assert run("train", tmp_path / "whole", **settings) == 0

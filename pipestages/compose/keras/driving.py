@@ -62,7 +62,7 @@ class Steps:
 
     def _take(self, iterator: Iterator[Any]) -> List[Any]:
         most, self.left = min(self.size * self.repeats, self.left or sys.maxsize), None
-        taken = list(itertools.islice(iterator, most))
+        taken = list(itertools.islice(iterator, int(most)))
         if not taken:
             raise StopIteration  # which is how Keras learns of the end
         return taken

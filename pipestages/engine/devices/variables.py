@@ -5,8 +5,9 @@ from typing import Dict, List, Mapping, Sequence, Set, Tuple
 
 from pipestages import tfcompat
 from pipestages.cluster import host_device
+from pipestages.cluster.recipes import needs_the_chief
 from pipestages.engine.devices.placement import Placement
-from pipestages.graph.effects import PYTHON_OPS, VARIABLE_OPS, nodes_within
+from pipestages.graph.effects import PYTHON_OPS, VARIABLE_OPS
 from pipestages.tfcompat import tf
 
 
@@ -48,7 +49,7 @@ def place_ops(ops: Sequence[tf.Operation], placement: Placement) -> None:
             devices = {user.device for user in op.outputs[0].consumers()}
             tfcompat.set_device(op, devices.pop() if len(devices) == 1 else "")
     for op in ops if placement.is_remote else ():
-        if any(node.op in PYTHON_OPS for node in nodes_within(op.graph, op.node_def)):
+        if needs_the_chief(op):
             tfcompat.set_device(op, host_device())
 
 

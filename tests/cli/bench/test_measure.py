@@ -19,6 +19,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(measure, "time", types.SimpleNamespace(perf_counter=lambda: next(readings)))
 
 
+@pytest.mark.thorough
 def test_a_real_process_reaches_the_loss_of_train(desk, no_loss_curve):
     (desk.folder / "toy.json").write_text(json.dumps(TOY))
     assert desk.write("a: {config: toy.json, warmup_steps: 1, steps: 3, repeats: 1}", head="").bench() == 0

@@ -139,6 +139,7 @@ def test_mixed_float16_skips_the_steps_that_keras_skips(keras):
         np.testing.assert_allclose(found, expected, atol=3e-3)
 
 
+@pytest.mark.thorough
 def test_state_of_any_kind_on_replicas_is_that_of_one_replica(keras):
     class Extremes(keras.metrics.Metric):
         def __init__(self):

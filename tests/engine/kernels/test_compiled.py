@@ -66,6 +66,7 @@ def widened(x):
     return tf.fill([3, 4], x)
 
 
+@pytest.mark.thorough
 def test_the_large_transformer_takes_at_most_100_ops_for_each_micro_batch():
     """With all its layers and micro-batches, and the step's own ops shared among those. Only its tensors are small."""
     workload = replace(WORKLOADS["large-transformer-gpu"], width=64, tokens=8, micro_batch=1)
