@@ -1,12 +1,14 @@
-"""One Keras model under Keras' own `fit`, under `PipelinedModel.fit` and as a `PipelinedStep`, all with defaults."""
+"""One Keras model under Keras' own `fit`, `PipelinedModel`, `PipelinedStep` and `pipeline()`, all with defaults."""
 
 import queue
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, List
 
 import pipestages as ps  # first, so that Keras' own fit has oneDNN too
+from benchmarks.contenders import engine
 from benchmarks.contenders.stock import tf
 from benchmarks.models.keras_layers import keras, transformer
+from benchmarks.models.tf_models import Model
 from benchmarks.workloads import LEARNING_RATE, Workload
 from pipestages.compose.keras import PipelinedModel
 
@@ -59,9 +61,31 @@ def prepare_pipelined(workload: Workload) -> Callable[[], float]:
     return _stepwise(model, workload, workload.micro_batch)
 
 
-def prepare_step(workload: Workload) -> Callable[[], float]:
+def _stages(workload: Workload) -> List[Any]:
     layers = transformer(workload).layers
-    stages = [keras.Sequential(layers[span.start : span.stop]) for span in workload.stage_layers(workload.devices)]
+    return [keras.Sequential(layers[span.start : span.stop]) for span in workload.stage_layers(workload.devices)]
+
+
+def prepare_graph(workload: Workload) -> Callable[[], float]:
+    with tf.Graph().as_default():
+        *earlier, last = _stages(workload)
+        stages = [lambda x, y, stage=stage: (stage(x), y) for stage in earlier]
+        optimizer = tf.train.GradientDescentOptimizer(LEARNING_RATE)
+        arguments = {
+            "computational_stages": [*stages, lambda x, y: tf.reduce_mean(tf.square(last(x) - y))],
+            "optimizer_function": lambda loss: ps.OptimizerFunctionOutput(optimizer, loss),
+        }
+        data = tf.data.Dataset.from_tensor_slices((workload.data("inputs"), workload.data("targets"))).repeat()
+        initializer, losses = engine.build(
+            workload, Model(arguments, data), range(workload.devices), reduction_method="mean"
+        )
+        session = ps.Session()
+        session.run([tf.global_variables_initializer(), initializer])
+    return lambda: float(session.run(losses).sum()) / workload.count
+
+
+def prepare_step(workload: Workload) -> Callable[[], float]:
+    stages = _stages(workload)
     step = ps.PipelinedStep(
         stages, keras.losses.MeanSquaredError(), keras.optimizers.SGD(LEARNING_RATE), workload.count
     )

@@ -14,7 +14,7 @@ from benchmarks.workloads import Workload
 ENGINE, ONE_CORE, MERGED = "pipestages", "one core", "merged"
 PEER, DEFAULT_LOOP, TUNED_LOOP, XLA_LOOP = "torch", "default loop", "tuned loop", "XLA loop"
 TORCH_LOOP, COMPILED_TORCH = "torch loop", "torch.compile"
-KERAS_DOOR, EAGER_STEP = "PipelinedModel", "PipelinedStep"
+KERAS_DOOR, EAGER_STEP, ON_KERAS_LAYERS = "PipelinedModel", "PipelinedStep", "pipeline()"
 KERAS_WHOLE, KERAS_ACCUMULATING = "Keras on the whole batch", "Keras, accumulating"
 _TUNED = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_OVERRIDE_GLOBAL_THREADPOOL": "1"}  # the latter lets it try several pools
 # Loopback only; and an allocator that keeps its pages, which makes the peer faster.
@@ -81,6 +81,7 @@ def start(name: str, workload: Workload, folder: Path) -> Contender:
         ENGINE: ("benchmarks.contenders.engine:prepare", {}),
         ONE_CORE: ("benchmarks.contenders.engine:prepare_one_core", {}),
         MERGED: ("benchmarks.contenders.engine:prepare_merged", {}),
+        ON_KERAS_LAYERS: ("benchmarks.contenders.keras_fit:prepare_graph", {}),
         KERAS_DOOR: ("benchmarks.contenders.keras_fit:prepare_pipelined", {}),
         EAGER_STEP: ("benchmarks.contenders.keras_fit:prepare_step", {}),
         KERAS_WHOLE: ("benchmarks.contenders.keras_fit:prepare_whole", {}),

@@ -6,11 +6,11 @@ from typing import Iterator, List
 
 import numpy as np
 
-from benchmarks.contenders.processes import EAGER_STEP, ENGINE, KERAS_ACCUMULATING, KERAS_DOOR, KERAS_WHOLE
+from benchmarks.contenders.processes import EAGER_STEP, KERAS_ACCUMULATING, KERAS_DOOR, KERAS_WHOLE, ON_KERAS_LAYERS
 from benchmarks.tables import speed
 from benchmarks.workloads import Workload
 
-NAMES = [KERAS_DOOR, ENGINE, EAGER_STEP, KERAS_WHOLE, KERAS_ACCUMULATING]
+NAMES = [KERAS_DOOR, ON_KERAS_LAYERS, EAGER_STEP, KERAS_WHOLE, KERAS_ACCUMULATING]
 SPEED_HEADER = ["workload", "samples/s"] + [f"against {name}" for name in NAMES[1:]]
 MEMORY_HEADER = ["optimizer", "pipelined (MB)", "Keras (MB)", "ratio", "Keras, accumulating (MB)", "ratio"]
 _LAYERS, _WIDTH, _MICRO_BATCH, _COUNT = 12, 2048, 8, 8  # 192 MiB of weights

@@ -4,6 +4,7 @@ import functools
 from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Set
 
 from pipestages import cluster, engine, tfcompat
+from pipestages.base.machine import cores
 from pipestages.core.collectives import CrossReplicaOptimizer
 from pipestages.core.options import OptimizerFunctionOutput
 from pipestages.eager.batches import Fields, filled
@@ -97,6 +98,8 @@ class Tracer:
         context = engine.current_trace()
         assert context is not None
         context.after_stages, context.keeps_rows, self._replicas = self._prepare, True, context.replicas
+        if not tfcompat.IS_TF1 and not cluster.current():
+            context.threads = tf.config.threading.get_intra_op_parallelism_threads() or cores()
         self._elements = [tf.identity(placeholder) for placeholder in self._fields.placeholders()]
         self._value = self._micro_batch = filled(self._structure, self._elements)
 

@@ -42,6 +42,8 @@ def test_one_schedule_equals_the_plain_loop(seed):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("seed", range(1000, 1006))
+@pytest.mark.parametrize(
+    "seed", [1000, 1001, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(1002, 1006))]
+)
 def test_every_schedule_equals_the_plain_loop(seed):
     compare(seed, SCHEDULES)

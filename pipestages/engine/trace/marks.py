@@ -47,6 +47,7 @@ class TraceContext:
     Attributes:
         start_next_stage: lets one stage's function trace the later stages too.
         after_stages: called with the `Trace` once all stages are traced, and before anything is differentiated.
+        threads: those inside a kernel, if the pipeline is to run where they cannot be chosen.
         keeps_rows: hand the optimizer a sparse gradient as one, with the rows of all micro-batches.
     """
 
@@ -57,6 +58,7 @@ class TraceContext:
     start_next_stage: Optional[Callable[[], None]] = None
     after_stages: Optional[Callable[[Any], None]] = None
     keeps_rows: bool = False
+    threads: Optional[int] = None
 
 
 _scope: TraceScope[TraceContext] = TraceScope()

@@ -32,7 +32,9 @@ def changes(workload: Workload, start: Kernels) -> List[Dict[str, Any]]:
         found += [{"in_flight": n, "threads": t} for n, t in layouts if (n, t) != (in_flight, start.threads)]
     elif most_in_flight(workload) > in_flight:  # one more fills the bubble, and evens out the stages
         found.append({"in_flight": in_flight + 1})
-    return found
+    if workload.fixed_threads:
+        found = [dict(change, threads=workload.fixed_threads) for change in found]
+    return [change for place, change in enumerate(found) if change not in found[:place]]
 
 
 def trial_count(workload: Workload, start: Kernels) -> int:

@@ -23,7 +23,10 @@ def by_rule(workload: Workload, given: Kernels) -> Kernels:
     # also the ones that run a compiled function, and with only one the devices would take turns.
     has_spare = at_once(workload, in_flight) < machine.cores() or (xla == "all" and not tfcompat.IS_TF1)
     filled = Kernels(xla, "plain", threads=machine.cores() if has_spare else 1)
-    return replace(filled, **{**given.given(), "in_flight": in_flight})
+    if workload.fixed_threads and given.threads not in (None, workload.fixed_threads):
+        report_once(f"threads={given.threads} has no effect on eager code. Set it with tf.config.threading.")
+    threads = workload.fixed_threads or given.threads or filled.threads
+    return replace(filled, **{**given.given(), "in_flight": in_flight, "threads": threads})
 
 
 def at_once(workload: Workload, in_flight: int) -> int:

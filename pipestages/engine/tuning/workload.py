@@ -29,6 +29,7 @@ class Workload:
         self.spec, self.placement, flow = analysis.spec, analysis.placement, analysis.flow
         self.ops, count = flow.at(Rate.MICRO_BATCH), counts.micro_batches
         self.turns = count * self.placement.fold if isinstance(count, int) else None
+        self.fixed_threads = flow.trace.context.threads
         self.trains = len(analysis.kinds) > 1
         self.takes_turns = bool(self.spec.training) and self.spec.schedule is PipelineSchedule.Sequential
         self.busy = self.placement.copies if self.takes_turns else self.placement.loops
@@ -45,7 +46,7 @@ class Workload:
         """Differs between pipelines, and between machines, for which other kernels may be fastest."""
         spec = self.spec
         ops = sorted((op.type, [(t.dtype.name, str(t.shape)) for t in (*op.inputs, *op.outputs)]) for op in self.ops)
-        layout = (self.placement, self.turns, str(spec.schedule), spec.recomputation)
+        layout = (self.placement, self.turns, str(spec.schedule), spec.recomputation, self.fixed_threads)
         return machine.digest(this_machine(), ops, layout, spec.training and spec.training.merged)
 
 
