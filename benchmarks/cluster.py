@@ -14,7 +14,7 @@ from benchmarks.tables import cluster_sizes, speed
 from benchmarks.workloads import DEVICES, WORKLOADS, Workload
 from pipestages.schedule import Costs, build_schedule, simulate
 
-CLUSTER = "two workers"
+CLUSTER = f"{DEVICES} workers"
 CHOICES = [name for name, workload in WORKLOADS.items() if workload.kind in ("transformer", "convolution")]
 _WAITS, _HOSTS, _DELAY = "benchmarks.contenders.cluster_waits:prepare", 4, 0.005
 
@@ -35,13 +35,16 @@ def print_speed(arguments: argparse.Namespace) -> None:
 
 
 def print_delay(arguments: argparse.Namespace) -> None:
-    from benchmarks.tables import waiting  # here, since it loads TensorFlow
+    from benchmarks.contenders.cluster_waits import real_wait  # here, since these load TensorFlow
+    from benchmarks.tables import waiting
 
-    costs, schedules = Costs(*[waiting.WAIT] * 3, latency=_DELAY), waiting.OVER_A_NETWORK
+    one, two, schedules = real_wait(1), real_wait(2), waiting.OVER_A_NETWORK
     with cluster_sizes.on_hosts(_WAITS, WORKLOADS[CHOICES[0]], _HOSTS, _DELAY, devices=_HOSTS) as workers:
         rounds = [workers.run(len(schedules))[1] for _ in range(1 + arguments.rounds)]
     rows = []
     for schedule, measured in zip(schedules, np.median(rounds[1:], axis=0)):
+        each = one if schedule.name == "ZeroBubble" else two / 2
+        costs = Costs(one, each, each, latency=_DELAY)
         simulated = simulate(build_schedule(schedule, range(_HOSTS), waiting.COUNT), costs).step_time
         rows.append([schedule.name, f"{simulated:.2f}", f"{measured / simulated - 1:+.1%}"])
     print_table(["schedule", "simulated s", "measured"], rows)

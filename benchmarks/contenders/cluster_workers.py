@@ -40,7 +40,11 @@ class Workers:
             self._workers.append(self._stack.enter_context(contextlib.closing(worker)))
 
     def run(self, steps: int) -> Tuple[float, List[float]]:
-        return self._workers[0].run(steps)
+        try:
+            return self._workers[0].run(steps)
+        except RuntimeError as error:
+            others = [worker.log.read_text()[-3000:] for worker in self._workers[1:]]
+            raise RuntimeError("\n".join([str(error), *others])) from None
 
     def bytes_of_a_step(self) -> np.ndarray:
         """What each host sends and receives, with headers and heartbeats. The first step would add the graph."""

@@ -1,4 +1,4 @@
-"""Sets the Keras door against Keras' own `fit`, in speed and in peak memory, and against `ps.pipeline` in speed."""
+"""Sets the Keras door against Keras' own `fit`, in speed and in peak memory, and in speed against `pipeline()` on its layers."""
 
 import multiprocessing
 import resource
