@@ -8,7 +8,7 @@ import numpy as np
 import bert
 import pipestages as ps
 from benchmarks.models import bert_data
-from benchmarks.workloads import TOKENS, WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Workload
 from pipestages import cluster
 from pipestages.tfcompat import tf
 from pipestages.tfcompat.redirected import Redirected
@@ -20,7 +20,7 @@ OPTIONS = {
     "num_hidden_layers": 12,
     "num_attention_heads": 12,
     "intermediate_size": 3072,
-    "seq_length": TOKENS,
+    "seq_length": 128,
     "max_predictions_per_seq": bert_data.MASKED,
     "max_position_embeddings": bert_data.POSITIONS,
     "vocab_size": bert_data.VOCABULARY,

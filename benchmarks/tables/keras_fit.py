@@ -1,4 +1,4 @@
-"""Sets the Keras door against Keras' own `fit`, in speed and in peak memory, and in speed against `pipeline()` on its layers."""
+"""Sets the Keras door against Keras' own `fit` in speed and peak memory, and against `pipeline()` in speed."""
 
 import multiprocessing
 import resource
