@@ -6,6 +6,8 @@ each example, and an op that makes one of fixed shape from it has reduced over t
 
 from typing import Collection, Dict, List, NamedTuple, NoReturn, Sequence, Set
 
+import numpy as np
+
 from pipestages.errors import UserError
 from pipestages.graph.walking import ancestors
 from pipestages.tfcompat import tf
@@ -14,6 +16,8 @@ SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
 _SUMS = ("Sum", "L2Loss", "MatMul", "UnsortedSegmentSum")
 _PAIRING = {"MatMul", "BatchMatMul", "BatchMatMulV2", "Einsum", "Add", "AddV2", "Sub", "Mul", "SquaredDifference"}
 _PAIRING |= {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"}
+_BY_ELEMENT = (_PAIRING - {"MatMul", "BatchMatMul", "BatchMatMulV2", "Einsum"}) | {"Cast", "FloorDiv", "FloorMod"}
+_BY_ELEMENT |= {"ExpandDims", "Identity", "Reshape", "Select", "SelectV2", "StridedSlice"}
 _ALONG_LAST_AXIS = ("Softmax", "LogSoftmax", "TopKV2")
 _SELECTING = ("Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition")
 
@@ -111,9 +115,25 @@ def _open_axes(tensor: tf.Tensor) -> int:
 def _mixes_examples(op: tf.Operation) -> bool:
     if op.type in _PAIRING:
         return _open_axes(op.outputs[0]) > max(1, *map(_open_axes, op.inputs))
+    if op.type == "Range":
+        return _is_batch_size(op.inputs[1]) and _becomes_a_value(op.outputs[0])
     if op.type == "Cumsum":
         return bool(tf.get_static_value(op.inputs[1]) == 0)
     return op.type in _ALONG_LAST_AXIS and op.inputs[0].shape.rank == 1
+
+
+def _is_batch_size(tensor: tf.Tensor) -> bool:
+    op = tensor.op
+    if op.type in _BY_ELEMENT - {"StridedSlice"}:
+        return any(map(_is_batch_size, op.inputs))
+    is_first = op.type == "StridedSlice" and np.array_equal(tf.get_static_value(op.inputs[1]), [0])
+    return is_first and op.inputs[0].op.type == "Shape"
+
+
+def _becomes_a_value(places: tf.Tensor) -> bool:
+    """Whether the examples' places in their micro-batch are used as numbers, and not just to index it."""
+    users = [user for user in places.consumers() if user.type in _BY_ELEMENT]
+    return places.dtype.is_floating or any(_becomes_a_value(user.outputs[0]) for user in users)
 
 
 def _refuse(op: tf.Operation, what: str) -> NoReturn:

@@ -1,7 +1,9 @@
 """Traces a task as the stages of `pipeline()`, and prepares the trace for the engine's passes."""
 
+import contextlib
 import functools
-from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Set
+import re
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Set
 
 from pipestages import cluster, engine, tfcompat
 from pipestages.base.machine import cores
@@ -16,12 +18,14 @@ from pipestages.eager.task import Head, Result, Task
 from pipestages.eager.update import Update
 from pipestages.eager.whole_batch import WholeBatch
 from pipestages.errors import UserError
-from pipestages.graph.effects import EffectFinder
+from pipestages.graph.effects import EffectFinder, variable_of
 from pipestages.graph.loops import after
 from pipestages.graph.patterns import Pattern, refine_shapes
 from pipestages.graph.walking import ancestors, descendants
 from pipestages.tfcompat import nest, tf
 from pipestages.tfcompat.tracing_graph import TracingGraph
+
+_MET_AN_OPEN_SIZE = re.compile(r"None values not supported|Failed to convert .*None|operand type.*NoneType")
 
 
 class MadeVariables(Exception):
@@ -82,7 +86,7 @@ class Tracer:
     def _stage(self, number: int) -> List[tf.Tensor]:
         if number == 0:
             self._begin()
-        with self._graph.tracing(), tf.variable_creator_scope(self._make_variable):
+        with self._graph.tracing(), tf.variable_creator_scope(self._make_variable), _explaining_open_sizes():
             self._value = self._task.stages[number](self._value)
             if number < len(self._task.stages) - 1:
                 return []
@@ -138,6 +142,8 @@ class Tracer:
         if self._task.training:
             self.variables = self._task.training.variables(self._graph.variables_read())
             self._update = Update(self._graph, self.variables, self._task.training.optimizer, self._name)
+            if self._task.whole_batch and not self._sums:
+                _refuse_written_weights(trace, self._update.handles)
         self._examples = nest.flatten(head.outputs)
         results = [self._part, *self._examples]
         self._state = OrderedState(trace, results, varying, self._update.handles if self._update else [])
@@ -161,6 +167,29 @@ class Tracer:
 
     def _optimizer_function(self, loss: tf.Tensor) -> OptimizerFunctionOutput:
         return OptimizerFunctionOutput(CrossReplicaOptimizer(self._update), loss)
+
+
+@contextlib.contextmanager
+def _explaining_open_sizes() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if not _MET_AN_OPEN_SIZE.search(str(error)):
+            raise
+        raise UserError(
+            f"{error}\nThe number of examples in a micro-batch is left open, so x.shape[0] is None. If that is the "
+            "cause, use tf.shape(x)[0]."
+        ) from error
+
+
+def _refuse_written_weights(trace: engine.Trace, weights: Sequence[tf.Tensor]) -> None:
+    effects = EffectFinder(trace.context.graph).of
+    written = {variable_of(op.inputs[index]) for op in trace.origins for index in effects(op).writes}
+    for weight in (weight for weight in weights if weight in written):
+        raise UserError(
+            f"The model writes to its own weight {weight.op.name} in each call, as SpectralNormalization does, so it "
+            "would do so for each micro-batch and not once for the batch. To accept that, set reduction_method='sum'."
+        )
 
 
 def _named(like: Any, stage: Callable[[], Any]) -> Callable[[], Any]:

@@ -221,3 +221,29 @@ assert_close(step.gradients(WORDS, LABELS), plain_gradients(plain, WORDS, LABELS
 assert model.block.kernel.device.endswith("CPU:1") and model.block.sixes == plain.block.sixes
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def _weighted_by_place(y, x):
+    return tf.reduce_mean(tf.cast(tf.range(tf.shape(y)[0]) + 1, tf.float32)[:, None] * (x - y) ** 2)
+
+
+@pytest.mark.parametrize(
+    "rescales, function, message",
+    [
+        (False, _weighted_by_place, r"\(Range\) compares or orders the examples"),
+        (False, lambda y, x: tf.reduce_sum(x - y) / y.shape[0], r"use tf.shape\(x\)\[0\]"),
+        (True, tf.math.squared_difference, "writes to its own weight"),
+    ],
+)
+def test_what_would_differ_from_the_whole_batch_is_refused(rescales, function, message):
+    weight = tf.Variable(2.0)
+
+    def first(x):
+        if rescales:
+            weight.assign(weight / 2)
+        return x * weight
+
+    step = ps.PipelinedStep([first, tf.tanh], function, micro_batches=2, variables=[weight])
+    with pytest.raises(UserError, match=message):
+        step.gradients(tf.ones([4, 1]), tf.ones([4, 1]))
+    assert weight.numpy() == 2
