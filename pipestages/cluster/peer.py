@@ -30,7 +30,8 @@ class Peer:
         silence: seconds since its last answer. Each answer resets it, and the watch counts it up.
     """
 
-    def __init__(self, task: Task, routes: Routes) -> None:
+    def __init__(self, task: Task, routes: Routes, interval: float) -> None:
+        self._interval = interval
         self.task, self._routes, self._mailbox = task, routes, Mailbox(task, f"grpc://{routes.address(task)}")
         self.met, self.gone = threading.Event(), threading.Event()
         self.silence, self.untrusted = 0.0, False
@@ -63,7 +64,7 @@ class Peer:
         self._listens.wait()  # gRPC would try at ever longer intervals
         while not self._dismissed.is_set():
             self._answers()
-            self._dismissed.wait(INTERVAL)
+            self._dismissed.wait(self._interval)
 
     def _answers(self) -> bool:
         try:
@@ -92,4 +93,4 @@ class Peer:
             except OSError as error:
                 if isinstance(error, ConnectionRefusedError) and self._listens.is_set():
                     self.gone.set()
-            time.sleep(INTERVAL)
+            time.sleep(self._interval)

@@ -154,7 +154,7 @@ def _zeros(shape: Sequence[int], dtype: tf.DType, device: str) -> tf.Tensor:
     if (tf.TensorShape(shape).num_elements() or 0) < _LARGE:
         return tf.zeros(shape, dtype)
     with tf.device(host_of(device)):
-        hidden = tf.guarantee_const(tf.constant(shape))  # it counts as stateful
+        hidden = tf.raw_ops.GuaranteeConst(input=shape)  # it counts as stateful
     return tf.fill(hidden, tf.zeros([], dtype))
 
 
