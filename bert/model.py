@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any, Dict, Mapping, Optional
 
+from bert.export import export_model
 from bert.keys import KEYS, PRETRAINING
 from bert.settings import resolve
 from bert.tasks import TASKS, Task
 from bert.vocabulary import with_vocabulary
 from bert.weights.description import DROPOUTS
-from bert.weights.export import export_model
 from pipestages.errors import UserError
 from pipestages.optim import rates
 from pipestages.run import Config, Examples, Mode, Model, Program

@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 from typing import DefaultDict, Dict, Iterator, List, Mapping, Sequence
 
-from ipu_compat import symbols, tf1
-from ipu_compat.check import sources
+from ipu_compat import sources, symbols, tf1
 from ipu_compat.check.catalogue import Catalogue, Verdict
 from ipu_compat.check.uses import uses_in
 from ipu_compat.patches import Patches

@@ -11,7 +11,7 @@ import ast
 import collections
 from typing import DefaultDict, Dict, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-from ipu_compat.check.sources import Piece
+from ipu_compat.sources import Piece
 
 OBJECT = "<object>"  # begins the name of an attribute of something that no import leads to
 

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence
 
-from ipu_compat.check.sources import pieces_of
+from ipu_compat.sources import pieces_of
 
 MAX_FILES = 500
 

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from typing import Any, Callable, List
+from typing import Any, Callable, List, Sequence
 
 from tensorflow.python.saved_model import save_context
 
@@ -10,7 +10,6 @@ from ipu_compat.emulation.computation import Computation, current
 from ipu_compat.patches import Patches
 from ipu_compat.symbols import NotSupported
 from ipu_compat.tf2 import scope
-from ipu_compat.tf2.keras import inner, keras
 from pipestages.tfcompat import is_eager_outside, tf
 from pipestages.tfcompat.tracing_graph import TracingGraph
 
@@ -66,12 +65,12 @@ def on_one_replica(function: Callable[..., Any], what: str) -> Callable[..., Any
     return checked
 
 
-def watch_functions(patches: Patches) -> None:
+def watch_functions(patches: Patches, optimizers: Sequence[Any]) -> None:
     """On IPUs each replica reads an element of its own, and optimizers add up the gradients of all."""
     iterator = importlib.import_module("tensorflow.python.data.ops.iterator_ops").OwnedIterator
     for name in ("__next__", "get_next", "get_next_as_optional"):
         patches.set(iterator, name, on_one_replica(getattr(iterator, name), "reads an iterator"))
-    for kind in (keras.optimizers.legacy.Optimizer, inner("optimizers.optimizer").Optimizer, tf.train.Optimizer):
+    for kind in (*optimizers, tf.train.Optimizer):
         patches.set(kind, "apply_gradients", on_one_replica(kind.apply_gradients, "applies gradients"))
 
 

@@ -26,7 +26,7 @@ def for_version_2(symbols: Sequence[Symbol], patches: Patches) -> List[Symbol]:
     """Make the changes to TensorFlow and Keras, and return the symbols that are left to publish."""
     _require_version_2()
     from ipu_compat.tf2 import eager_names, imports, replicas
-    from ipu_compat.tf2.keras import PACKAGE, patching
+    from ipu_compat.tf2.keras import PACKAGE, inner, keras, patching
 
     left: List[Symbol] = []
     methods: Dict[str, Any] = {}
@@ -38,7 +38,7 @@ def for_version_2(symbols: Sequence[Symbol], patches: Patches) -> List[Symbol]:
             modules = tuple(PACKAGE + one[len("keras") :] if _is_in_keras(one) else one for one in symbol.modules)
             left.append(symbol._replace(modules=modules, value=value))
     patching.extend_models(methods, patches)
-    replicas.watch_functions(patches)
+    replicas.watch_functions(patches, [keras.optimizers.legacy.Optimizer, inner("optimizers.optimizer").Optimizer])
     imports.redirect(patches)
     moved.restore(patches)
     _keep_autograph_out(patches)

@@ -13,7 +13,7 @@ import json
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 from pipestages import tfcompat
-from pipestages.cluster.membership import current
+from pipestages.cluster.description import Cluster
 from pipestages.graph.effects import PYTHON_OPS, nodes_within
 from pipestages.tfcompat import tf
 
@@ -61,9 +61,8 @@ def needs_the_chief(op: tf.Operation) -> bool:
     return bool(tokens and tokens.difference(*(_tokens(recipe.op) for recipe in op.graph.get_collection(_KEY))))
 
 
-def prepare_workers(recipes: Sequence[Recipe], devices: Sequence[str]) -> Optional[str]:
+def prepare_workers(joined: Optional[Cluster], recipes: Sequence[Recipe], devices: Sequence[str]) -> Optional[str]:
     """Have the workers of `devices` follow the recipes. Returns why one of them cannot."""
-    joined = current()
     if joined is None:
         return "the workers did not join through pipestages"
     texts, answers = [recipe.as_text() for recipe in recipes], []

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ipu_compat.check import sources
+from ipu_compat import sources
 from ipu_compat.check.catalogue import short
 from ipu_compat.launcher import main
 from ipu_compat.symbols import Support, declared

@@ -4,7 +4,7 @@ from typing import Any, List, Mapping, Optional, Sequence
 
 from pipestages import tfcompat
 from pipestages.base.notices import report_once
-from pipestages.cluster import host_device, is_one_machine
+from pipestages.cluster import current, host_device, is_one_machine
 from pipestages.cluster.recipes import prepare_workers, recipes_among
 from pipestages.core.options import OutfeedMode
 from pipestages.engine.buffers.packing import Packing
@@ -109,7 +109,7 @@ class Infeed:
         if not self._read_on_workers and not is_one_machine() and remote_datasets.reads_files(self._dataset):
             return "the other hosts may lack its files. If they have them, set read_on_workers"
         recipes = recipes_among(remote_datasets.dataset_ops(self._dataset))
-        return prepare_workers(recipes, hosts) if recipes else None
+        return prepare_workers(current(), recipes, hosts) if recipes else None
 
     def _rebuild_on(self, devices: Sequence[str]) -> None:
         self._readers = []
