@@ -36,6 +36,7 @@ def run(command, output, settings, status=0):
             return json.load(file)
 
 
+@pytest.mark.thorough
 def test_glue_learns_predicts_and_exports(folder):
     pytest.importorskip("sklearn")
     choose = random.Random(0)

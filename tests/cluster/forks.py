@@ -62,7 +62,7 @@ class Forker:
 
         `host` is one of a `Network`'s `pids`.
         """
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         self._parent.stdin.write(json.dumps([str(folder), arguments, variables, host]).encode() + b"\n")
         self._parent.stdin.flush()
         return Process(folder)

@@ -94,6 +94,7 @@ def test_compiled_segments_equal_the_plain_loop(model):
     assert_same(run_pipelined(Case(model, options={"jit": True, "recompute": True})), expected(model))
 
 
+@pytest.mark.thorough
 def test_schedules_and_recomputation_give_identical_bits():
     layouts = [{"pipeline_schedule": name} for name in (*PipelineSchedule, SPLIT)]
     first = run_pipelined(Case(models.tied_embedding, options={"jit": False}))

@@ -49,7 +49,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in ("a mask", "a mean by hand") else pytest.param(n, marks=thorough) for n in LOSSES]
+    "name", [n if n in ("a mask", "a mean by hand") else pytest.param(n, marks=pytest.mark.exhaustive) for n in LOSSES]
 )
 def test_padded_sequences_of_unequal_length(keras, name):
     y = np.maximum(MARKED, 0) if name == "a mask" else MARKED

@@ -119,6 +119,7 @@ def quick_trials(monkeypatch, caplog):
     "model",
     [pytest.param(model, marks=[] if model in SAMPLED else [pytest.mark.exhaustive]) for model in models.FEATURES],
 )
+@pytest.mark.thorough
 def test_real_trials_take_no_data_and_change_no_state(quick_trials, model):
     case = Case(model, replicas=2, options={"expected_steps": LONG, "devices": ["/CPU:0", "/CPU:1"]})
     assert_same(run_pipelined(case), run_plain(case))
