@@ -10,7 +10,7 @@ from ipu_compat import importer
 from ipu_compat.patches import Patches
 from ipu_compat.symbols import Support, Symbol
 from ipu_compat.tf1 import contrib, estimator
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import VERSION, tf
 
 _KERAS = "tf_keras.api._v1.keras"
 _LEGACY = _KERAS + ".__internal__.legacy"
@@ -59,7 +59,7 @@ def version_1(patches: Patches) -> View:
     top = View("tensorflow", tf, contrib=real.contrib, **({} if estimator.IS_STOCK else {"estimator": real.estimator}))
     inner = {name: importlib.import_module(f"tensorflow.{name}") for name in ("python", "core", "compiler")}
     vars(top).update(inner, compat=View("tensorflow.compat", real.compat, v1=top))
-    if tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 16):
+    if VERSION >= (2, 16):
         vars(top).update(
             keras=_legacy_keras("tf.keras", _KERAS),
             layers=_legacy_keras("tf.layers", _LEGACY + ".layers"),

@@ -7,7 +7,7 @@ from ipu_compat.patches import Patches
 from ipu_compat.symbols import NotSupported, Symbol, refusing
 from ipu_compat.tf1 import moved
 from ipu_compat.tf2.names import MODEL, Lazy
-from pipestages.tfcompat import is_eager_outside, tf
+from pipestages.tfcompat import VERSION, is_eager_outside, tf
 
 _NEEDS_2 = "It belongs to TensorFlow 2: give the launcher --tensorflow 2, or call install(tensorflow=2)."
 
@@ -47,7 +47,7 @@ def for_version_2(symbols: Sequence[Symbol], patches: Patches) -> List[Symbol]:
 
 
 def _require_version_2() -> None:
-    if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 13):
+    if VERSION < (2, 13):
         raise NotSupported(f"A program for TensorFlow 2 needs TensorFlow 2.13 or later, not {tf.__version__}.")
     if not is_eager_outside():
         raise NotSupported("A program for TensorFlow 2 runs eagerly. Install it outside every tf.Graph, with eager on.")

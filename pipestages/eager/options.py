@@ -12,7 +12,7 @@ from pipestages.schedule import Schedule
 
 COUNT = "gradient_accumulation_steps_per_replica"
 _COUNT_NAMES = (COUNT, "gradient_accumulation_count", "pipeline_depth")
-_INFERENCE_COUNT = 8  # where none is set; without an update it changes no result
+INFERENCE_COUNT = 8  # where none is set; without an update it changes no result
 _TAKEN = (
     "computational_stages", "inputs", "infeed_queue", "outfeed_queue", "optimizer_function", "optimizer_stage",
     "outfeed_loss", "outfeed_mask", "accumulate_outfeed", "accumulate_outfeed_dtype",
@@ -45,7 +45,7 @@ class Options:
             whole_number(name, given.get(name, 1), 1)
             for name in ("replicas", "batch_serialization_iterations", "repeat_count", "merge_weight_gradients")
         )
-        self.step_size = (self.count or _INFERENCE_COUNT) * serialized * replicas
+        self.step_size = (self.count or INFERENCE_COUNT) * serialized * replicas
         self._has_own_schedule = isinstance(given.get("pipeline_schedule"), Schedule)
         self.takes_any_count = replicas == merged == 1 and not self._has_own_schedule
 
@@ -66,7 +66,7 @@ class Options:
     def for_pipeline(self, count: Any, trains: bool, side_by_side: bool) -> Dict[str, Any]:
         """The keywords for a step of `count` micro-batches, which `side_by_side` makes one replica each."""
         keywords = dict(self.keywords, repeat_count=1, reduction_method=ReductionMethod.SUM)
-        keywords["gradient_accumulation_count"] = self.count or _INFERENCE_COUNT
+        keywords["gradient_accumulation_count"] = self.count or INFERENCE_COUNT
         is_full = isinstance(count, int) and count == self.step_size and not side_by_side
         if not is_full:  # its micro-batches may not divide among the replicas
             per_replica, replicas = (1, count) if side_by_side else (count, 1)

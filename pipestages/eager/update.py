@@ -16,13 +16,11 @@ class Update(tf.train.Optimizer):
         self._graph, self._variables, self._optimizer = graph, variables, optimizer
         self.handles = [graph.capture(tensorflow_variable(variable).handle) for variable in variables]
         self._kept: List[Any] = []
-        if not getattr(optimizer, "built", True):  # or Keras 3 would trace its first loss scale as a constant
+        counts_traces = _is_new_nadam(optimizer)
+        if counts_traces or not getattr(optimizer, "built", True):  # Keras 3 would trace its loss scale as a constant
             with graph.tracing(), tf.init_scope():
                 optimizer.build(variables)
-        elif _is_new_nadam(optimizer):
-            # Keras 2's counts its updates in Python, and a `tf.function` that makes its variables is traced twice.
-            with graph.tracing(), tf.init_scope():
-                optimizer.build(variables)
+        if counts_traces:  # in Python, and a `tf.function` that makes its variables is traced twice
             optimizer._u_product_counter += len(variables)
 
     def compute_gradients(self, loss: tf.Tensor) -> GradientPairs:

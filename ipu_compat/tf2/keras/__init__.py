@@ -5,9 +5,9 @@ import importlib.util
 from typing import Any
 
 from ipu_compat.symbols import NotSupported
-from pipestages.tfcompat import tf
+from pipestages.tfcompat import VERSION
 
-PACKAGE = "keras" if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 16) else "tf_keras"
+PACKAGE = "keras" if VERSION < (2, 16) else "tf_keras"
 if importlib.util.find_spec(PACKAGE) is None:
     raise NotSupported("A program for TensorFlow 2 needs Keras 2. Install it with: pip install 'pipestages[compat]'")
 keras: Any = importlib.import_module(PACKAGE)

@@ -25,11 +25,10 @@ from pipestages.compose.keras.runs import Runner, Setting
 from pipestages.compose.keras.stages import Division
 from pipestages.compose.keras.tasks import Mode
 from pipestages.compose.keras.versions import keras_of
-from pipestages.eager.options import COUNT
+from pipestages.eager.options import COUNT, INFERENCE_COUNT
 from pipestages.tfcompat import nest, tf
 
 _ONE_STAGE = Division([["model"]], [])
-_INFERENCE_COUNT = 8  # where none is set; without an update it changes no result
 
 Step = Callable[[List[Any]], Any]
 
@@ -84,7 +83,7 @@ class Execution:
 
     def _count(self, layout: Layout, steps: int) -> int:
         count = layout.accumulation.count
-        return count or 1 if self._mode is Mode.FIT else math.gcd(count or _INFERENCE_COUNT, steps)
+        return count or 1 if self._mode is Mode.FIT else math.gcd(count or INFERENCE_COUNT, steps)
 
     def _step_for(self, layout: Layout, count: int) -> Step:
         key = layout, count, system.summary().recompute, system.batch_norm_replicas()
