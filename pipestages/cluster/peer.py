@@ -64,7 +64,7 @@ class Peer:
         self._listens.wait()  # gRPC would try at ever longer intervals
         while not self._dismissed.is_set():
             self._answers()
-            self._dismissed.wait(self._interval)
+            self._dismissed.wait(self._interval if self.met.is_set() else INTERVAL)
 
     def _answers(self) -> bool:
         try:
@@ -93,4 +93,4 @@ class Peer:
             except OSError as error:
                 if isinstance(error, ConnectionRefusedError) and self._listens.is_set():
                     self.gone.set()
-            time.sleep(self._interval)
+            time.sleep(self._interval if self._listens.is_set() else INTERVAL)

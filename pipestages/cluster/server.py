@@ -21,6 +21,7 @@ def start_server(layout: Layout, routes: Routes) -> str:
     _bypass_proxies(sorted({routes.address(task).rpartition(":")[0] for task in layout.tasks}))
     # A server's thread pools are fixed when it starts, whatever its sessions ask for.
     config = tf.ConfigProto(intra_op_parallelism_threads=cores(), inter_op_parallelism_threads=max(cores(), 2))
+    config.experimental.disable_thread_spinning = cores() == 1  # the idle thread would take the core from the other
     config.experimental.collective_group_leader = layout.tasks[0].name
     try:
         server = tf.distribute.Server(jobs, layout.own.job, layout.own.index, "grpc", config, start=False)

@@ -25,8 +25,8 @@ _SECONDS_UNTRUSTED = 3  # for the other side to find out too
 
 class Watch:
     def __init__(self, layout: Layout, routes: Routes, mailbox: Mailbox, options: ClusterOptions) -> None:
-        # A worker makes about as many calls in a second however large the cluster, as far as the timeout allows.
-        interval = max(min(INTERVAL * (len(layout.tasks) - 1) / 2, options.worker_timeout * _GRACE), INTERVAL)
+        # Each heartbeat costs some milliseconds of a core. So there is one a second in all, if the timeout allows.
+        interval = max(min(len(layout.tasks) - 1, options.worker_timeout * _GRACE), INTERVAL)
         self.peers = [Peer(task, routes, interval) for task in layout.tasks if task != layout.own]
         self._mailbox, self._options = mailbox, options
         self._status, self._over, self._abandoning = 0, threading.Event(), threading.Lock()

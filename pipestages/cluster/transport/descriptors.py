@@ -22,6 +22,7 @@ _EPOLL_ADD = 1
 _EPOLL_EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "IQ")
 _EPOLL_ENTRY = re.compile(r"tfd:\s*(\d+) events:\s*(\w+) data:\s*(\w+)\s+pos:\d+ ino:(\w+)")
 _SECONDS_TO_DRAIN = 10
+_SEND_BUFFER = 4 << 20  # bytes; the system may grant fewer
 
 Address = Tuple[str, int]
 
@@ -44,6 +45,14 @@ def close_port(port: int, listener: socket.socket) -> bool:
             _replace(number, listener)
             earlier.shutdown(socket.SHUT_RDWR)  # also for a thread that is polling it, and for a fork
     return bool(found)
+
+
+def widen_accepted(listener_name: str) -> None:
+    """Lets a whole tensor wait in each Unix socket accepted under that name. In parts, each takes two wake-ups."""
+    for number in _open("socket:"):
+        if _raw_address(number)[2:].rstrip(b"\0") == os.fsencode(listener_name):
+            size = ctypes.c_int(_SEND_BUFFER)
+            _libc().setsockopt(number, socket.SOL_SOCKET, socket.SO_SNDBUF, ctypes.byref(size), ctypes.sizeof(size))
 
 
 def find_caller(connection: socket.socket) -> Optional[int]:
@@ -102,15 +111,19 @@ def _open(kind: str) -> List[int]:
     return numbers
 
 
-def _address(number: int, end: str = "sock") -> Optional[Address]:
-    """Asks the C library, since Python may change the mode of a socket that it wraps."""
+def _raw_address(number: int, end: str = "sock") -> bytes:
+    """All zero if there is none. Asks the C library, since Python may change the mode of a socket that it wraps."""
     raw = ctypes.create_string_buffer(128)
-    if getattr(_libc(), f"get{end}name")(number, raw, ctypes.byref(ctypes.c_uint32(len(raw)))):
-        return None
+    getattr(_libc(), f"get{end}name")(number, raw, ctypes.byref(ctypes.c_uint32(len(raw))))
+    return raw.raw
+
+
+def _address(number: int, end: str = "sock") -> Optional[Address]:
+    raw = _raw_address(number, end)
     (family,), (port,) = struct.unpack_from("H", raw, 0), struct.unpack_from("!H", raw, 2)
     if family not in (socket.AF_INET, socket.AF_INET6):
         return None
-    host = socket.inet_ntop(family, raw.raw[4:8] if family == socket.AF_INET else raw.raw[8:24])
+    host = socket.inet_ntop(family, raw[4:8] if family == socket.AF_INET else raw[8:24])
     return host.replace("::ffff:", ""), port
 
 

@@ -16,7 +16,7 @@ from pipestages.cluster.transport.secret import find_secret
 from pipestages.cluster.transport.tunnel import Tunnel
 from pipestages.errors import UserError
 
-_SECONDS_BETWEEN_REFRESHES = 3600
+_SECONDS_BETWEEN_REFRESHES = 2
 
 
 class OpenRoutes:
@@ -93,6 +93,7 @@ class PrivateRoutes:
             selector.register(entrance, selectors.EVENT_READ, task)
         while True:
             self._folder.refresh(self._own)
+            descriptors.widen_accepted(self._folder.socket_of(self._own))  # gRPC does not say when it has accepted one
             for key, _ in selector.select(_SECONDS_BETWEEN_REFRESHES):
                 with contextlib.suppress(OSError), self._entrances[key.data].accept()[0] as call:  # gRPC calls again
                     if descriptors.find_caller(call) is not None:
