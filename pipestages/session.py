@@ -94,8 +94,4 @@ def session_config(graph: tf.Graph, base: Optional[tf.ConfigProto] = None, remot
         config.CopyFrom(base)
     pipelines = built_pipelines(graph)
     remote = remote or any(built.placement.is_remote for built in pipelines)
-    config.isolate_session_state |= remote
-    if pipelines:
-        configure_session(config, [built.needs for built in pipelines])
-        config.use_per_session_threads &= not remote  # servers have their own
-    return config
+    return configure_session(config, [built.needs for built in pipelines], remote)

@@ -5,7 +5,6 @@ import importlib
 import json
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
@@ -74,4 +73,4 @@ def prepare(workload: Workload, target: str, index: int, count: int, given: Dict
         os.sched_setaffinity(0, shares.share(shares.cores(), index, count) or shares.cores())
         importlib.import_module("pipestages").join_cluster(worker_timeout=600)
     module, function = target.split(":")
-    return getattr(importlib.import_module(module), function)(replace(workload, schedule="Interleaved"), **given)
+    return getattr(importlib.import_module(module), function)(workload, **given)

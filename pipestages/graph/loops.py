@@ -3,6 +3,7 @@
 from typing import Callable, ContextManager, List, Sequence
 
 from pipestages import tfcompat
+from pipestages.graph.device_names import host_of, worker_of
 from pipestages.graph.types import Dependency, Integer
 from pipestages.tfcompat import tf
 
@@ -13,6 +14,13 @@ def after(needs: Sequence[Dependency]) -> ContextManager[None]:
     TensorFlow feeds the output of an op that a loop waits for into every iteration, on every device. A group has none.
     """
     return tf.control_dependencies([tf.group(list(needs))])
+
+
+def after_nearby(needs: Sequence[Dependency], *devices: str) -> ContextManager[None]:
+    """Like `after`, but leaves out what runs on other workers than those of `devices`: that costs a round trip."""
+    workers = {"", *map(worker_of, devices)}
+    with tf.device(host_of(devices[0]) if worker_of(devices[0]) else ""):
+        return after([need for need in needs if worker_of(need.device) in workers])
 
 
 def repeat(

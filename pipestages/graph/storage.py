@@ -45,21 +45,21 @@ class Stash:
     """
 
     def __init__(self, like: Sequence[Shaped], device: str) -> None:
-        self._like, self._device, self._name = like, device, unique_name("stash")
+        self._like, self.device, self._name = like, device, unique_name("stash")
         self._dtypes = [model.dtype.base_dtype for model in like]
 
     def put(self, tensors: Sequence[tf.Tensor]) -> tf.Operation:
-        with tf.device(self._device):
+        with tf.device(self.device):
             return tf.raw_ops.Stage(values=list(tensors), shared_name=self._name, name="stash")
 
     def get(self) -> List[tf.Tensor]:
-        with tf.device(self._device):
+        with tf.device(self.device):
             return with_shapes(
                 tf.raw_ops.Unstage(dtypes=self._dtypes, shared_name=self._name, name="unstash"), self._like
             )
 
     def clear(self) -> tf.Operation:
-        with tf.device(self._device):
+        with tf.device(self.device):
             return tf.raw_ops.StageClear(dtypes=self._dtypes, shared_name=self._name)
 
 
@@ -70,25 +70,25 @@ class Channel:
     """
 
     def __init__(self, like: Sequence[Shaped], device: str, capacity: int = -1) -> None:
-        self._like, self._device = like, host_of(device)
+        self._like, self.device = like, host_of(device)
         self._dtypes = [model.dtype.base_dtype for model in like] or [tf.bool]
-        with tf.init_scope(), tf.device(self._device):
+        with tf.init_scope(), tf.device(self.device):
             self._handle = self._make_queue(capacity)
 
     def _make_queue(self, capacity: int) -> tf.Tensor:
         return tf.raw_ops.FIFOQueueV2(component_types=self._dtypes, capacity=capacity, name="channel")
 
     def put(self, tensors: Sequence[tf.Tensor]) -> tf.Operation:
-        with tf.device(self._device):
+        with tf.device(self.device):
             return tf.raw_ops.QueueEnqueueV2(handle=self._handle, components=list(tensors) or [True], name="send")
 
     def get(self) -> List[tf.Tensor]:
-        with tf.device(self._device):
+        with tf.device(self.device):
             tensors = tf.raw_ops.QueueDequeueV2(handle=self._handle, component_types=self._dtypes, name="receive")
         return with_shapes(tensors, self._like)
 
     def size(self) -> tf.Tensor:
-        with tf.device(self._device):
+        with tf.device(self.device):
             return tf.raw_ops.QueueSizeV2(handle=self._handle)
 
     def clear(self) -> tf.Operation:
@@ -96,7 +96,7 @@ class Channel:
             with tf.control_dependencies(self.get()):
                 return left - 1
 
-        with tf.device(self._device):
+        with tf.device(self.device):
             return tf.while_loop(lambda left: left > 0, drop_one, [self.size()], back_prop=False, name="clear").op
 
 
@@ -104,7 +104,7 @@ class DeviceChannel:
     """A channel on a device that has no queues. The tensors stay on it, and only tickets for them pass its host."""
 
     def __init__(self, like: Sequence[Shaped], device: str, capacity: int) -> None:
-        self._stash, self._tickets = Stash(like, device), Channel([], device, capacity)
+        self.device, self._stash, self._tickets = device, Stash(like, device), Channel([], device, capacity)
 
     def put(self, tensors: Sequence[tf.Tensor]) -> tf.Operation:
         with tf.control_dependencies([self._stash.put(tensors)]):
@@ -115,7 +115,8 @@ class DeviceChannel:
             return self._stash.get()
 
     def clear(self) -> tf.Operation:
-        return tf.group(self._stash.clear(), self._tickets.clear())
+        with tf.control_dependencies([self._stash.clear()]):
+            return self._tickets.clear()
 
 
 Fifo = Union[Stash, Channel, DeviceChannel]
@@ -136,11 +137,11 @@ class BatchQueue(Channel):
         return make(component_types=self._dtypes, shapes=shapes, capacity=capacity, name="queue")
 
     def put_many(self, tensors: Sequence[tf.Tensor]) -> tf.Operation:
-        with tf.device(self._device):
+        with tf.device(self.device):
             return tf.raw_ops.QueueEnqueueManyV2(handle=self._handle, components=list(tensors))
 
     def get_many(self, count: Integer) -> List[tf.Tensor]:
-        with tf.device(self._device):
+        with tf.device(self.device):
             tensors = tf.raw_ops.QueueDequeueManyV2(handle=self._handle, n=count, component_types=self._dtypes)
         for tensor, model in zip(tensors, self._like):
             tensor.set_shape(tf.TensorShape([None]).concatenate(model.shape))

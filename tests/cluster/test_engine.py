@@ -1,11 +1,13 @@
 """Pipelines on several workers leave what a plain loop would, and what they would in one process."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import pipestages as ps
+from pipestages.graph.walking import in_order, sources
 from pipestages.optim import LAMB, ClipByGlobalNorm, DynamicScale, LossScaleOptimizer
 from pipestages.tfcompat import tf
 from tests.cluster import servers
@@ -26,6 +28,7 @@ from tests.engine.harness import (
     sgd,
     started,
 )
+from tests.engine.kernels.test_tuning import LONG, cache, quick_trials, timed  # noqa: F401
 from tests.engine.test_replicas import ClipsEachReplica
 
 DIVIDED = {"replicated_optimizer_state_sharding": True}
@@ -56,6 +59,33 @@ def test_every_variable_equals_the_plain_loop(layout):
     expected = run_plain(case)
     with workers(count):
         assert_same(run_pipelined(case), expected)
+
+
+@timed
+@pytest.mark.parametrize("layout", ["small", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in LAYOUTS)])
+def test_kernels_are_timed_on_the_workers(layout, quick_trials):  # noqa: F811
+    count, case = LAYOUTS.get(layout, (2, Case(models.plain, options={"device_mapping": [0, 0, 1]})))
+    case = replace(case, options={**case.options, "expected_steps": LONG})
+    expected = run_plain(case)
+    with workers(count):
+        assert_same(run_pipelined(case), expected)
+    assert quick_trials() >= 3
+
+
+def test_a_number_of_threads_is_reported_since_the_servers_have_their_own(caplog):
+    with workers(2):
+        op = ps.pipeline([same, lambda x: None], 1, infeed_queue=counting(), kernels="threads=3")
+    assert ps.kernels_of(op).threads == 1 and "threads=3 has no effect on a cluster" in caplog.text
+
+
+def test_the_first_stage_starts_without_word_from_other_workers():
+    with workers(2):
+        stages = [lambda x: scalar() * x, lambda x: tf.tanh(scalar("v") * x)]
+        op = ps.pipeline(stages, 2, infeed_queue=counting(), outfeed_queue=ps.OutfeedQueue(), optimizer_function=sgd())
+    entries = [one for one in op.graph.get_operations() if one.type == "Enter" and "/device/" in one.name]
+    entries = [one for one in entries if one.device == DEVICES[0]]
+    awaited = {one.device for one in in_order(entries, sources) if one.type != "VarHandleOp"}
+    assert entries and DEVICES[0] in awaited and DEVICES[1] not in awaited
 
 
 def test_a_users_own_servers_give_the_same_dropout_as_one_process():

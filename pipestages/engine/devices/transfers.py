@@ -16,9 +16,9 @@ from typing import List, Sequence, Tuple, Union
 
 from pipestages.engine.devices.parcels import Parcel
 from pipestages.graph.device_names import host_of, worker_of
-from pipestages.graph.loops import repeat
+from pipestages.graph.loops import after_nearby, repeat
 from pipestages.graph.storage import Fifo, channel
-from pipestages.graph.types import Integer, Shaped
+from pipestages.graph.types import Dependency, Integer, Shaped
 from pipestages.tfcompat import tf
 
 _AHEAD = 4  # entries that have been asked for beyond the present iteration's
@@ -38,11 +38,11 @@ class Transfer:
     def clear(self) -> tf.Operation:
         return self._outbox.clear()
 
-    def run(self, turns: Integer) -> tf.Tensor:
-        """Deliver `turns` entries in order. The result marks the end."""
+    def run(self, turns: Integer, cleared: Sequence[Dependency]) -> tf.Tensor:
+        """Deliver `turns` entries in order, once both boxes are `cleared`. The result marks the end."""
         marks, at_once = [], _AT_ONCE if self._is_remote else 1
         for device in (self._source, self._target):
-            with tf.device(device):
+            with tf.device(device), after_nearby(cleared, device):
                 marks.append(tf.constant(0))
         with tf.device(self._target):
             if at_once > 1:
@@ -94,5 +94,5 @@ class Transfers:
     def begin_run(self) -> List[tf.Operation]:
         return [transfer.clear() for transfer in self._all]
 
-    def run(self, turns: Integer) -> List[tf.Tensor]:
-        return [transfer.run(turns) for transfer in self._all]
+    def run(self, turns: Integer, cleared: Sequence[Dependency]) -> List[tf.Tensor]:
+        return [transfer.run(turns, cleared) for transfer in self._all]

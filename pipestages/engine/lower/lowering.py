@@ -38,7 +38,7 @@ from pipestages.engine.partition.merging import set_products_aside
 from pipestages.engine.partition.partitioner import make_partition
 from pipestages.engine.partition.recomputation import Recomputer
 from pipestages.graph.effects import PYTHON_OPS, nodes_within
-from pipestages.graph.loops import after, repeat
+from pipestages.graph.loops import after, after_nearby, repeat
 from pipestages.graph.storage import Fifo, Lock
 from pipestages.graph.types import Dependency, Integer
 from pipestages.schedule import Kind, Schedule
@@ -62,6 +62,15 @@ class Analysis:
     placement: Placement
     seeder: Seeder
     kinds: Tuple[Kind, ...]
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What a run gives each step: each device's table, the infeed's readers, and the ops that empty the queues."""
+
+    rows: Dict[int, tf.Tensor]
+    readers: Sequence[Reader]
+    cleared: Sequence[Dependency]
 
 
 class Lowering:
@@ -101,10 +110,10 @@ class Lowering:
 
     def without_update(self, make_copier: Callable[..., Copier], readers: Sequence[Reader]) -> tf.Operation:
         """The op that runs one step's micro-batches, and leaves every variable as it was."""
-        rows = self._rows()
-        with after(self._resources.begin_run()), self._compiler.region() as region:
+        start = _Start(self._rows(), readers, self._resources.begin_run())
+        with self._compiler.region() as region:
             shared = make_copier(self._flow, self._seeder, tf.constant(0, tf.int64), region)
-            end = tf.group(self._micro_batches(shared, rows, readers, None)[0])
+            end = tf.group(self._micro_batches(shared, start, None)[0])
             region.finish([end])
         return end
 
@@ -113,27 +122,29 @@ class Lowering:
             return self._tables.rows(self._counts.micro_batches)
 
     def _steps(self, rows: Dict[int, tf.Tensor], readers: Sequence[Reader], replication: Replication) -> tf.Tensor:
-        with after(self._resources.begin_run() + replication.begin_run()):
+        cleared = self._resources.begin_run()
+        is_single = isinstance(self._counts.steps, int) and self._counts.steps == 1
+        # A single step leaves it to each worker to wait for its own queues. Many share one wait for them all.
+        start = _Start(rows, readers, cleared if is_single else [])
+        with after(replication.begin_run() + ([] if is_single else [*cleared])):
             first = tf.identity(self.step_counter.read())
-        if isinstance(self._counts.steps, int) and self._counts.steps == 1:
-            return self._step(first, rows, readers, replication)  # a loop would take an op to let each variable in
+        if is_single:
+            return self._step(first, start, replication)  # a loop would take an op to let each variable in
         end = first + tf.cast(self._counts.steps, tf.int64)
         return tf.while_loop(
             lambda step: step < end,
-            lambda step: self._step(step, rows, readers, replication),
+            lambda step: self._step(step, start, replication),
             [first],
             parallel_iterations=1,
             back_prop=False,
             name="step",
         )
 
-    def _step(
-        self, step: tf.Tensor, rows: Dict[int, tf.Tensor], readers: Sequence[Reader], replication: Replication
-    ) -> tf.Tensor:
+    def _step(self, step: tf.Tensor, start: _Start, replication: Replication) -> tf.Tensor:
         with self._compiler.region() as region:
             shared = Copier(self._flow, self._seeder, step, region)
             with after([step]):  # or the reads would not wait for the last step's update
-                ends, stage_ends = self._micro_batches(shared, rows, readers, replication.mirrors)
+                ends, stage_ends = self._micro_batches(shared, start, replication.mirrors)
             exchange = Exchange(replication, self._resources)
             with tf.name_scope("exchange"):
                 ends += exchange.reduce(stage_ends, self._stages_that_may_fail())
@@ -148,27 +159,29 @@ class Lowering:
             return step + 1
 
     def _micro_batches(
-        self, shared: Copier, rows: Dict[int, tf.Tensor], readers: Sequence[Reader], mirrors: Optional[Mirrors]
+        self, shared: Copier, start: _Start, mirrors: Optional[Mirrors]
     ) -> Tuple[List[Dependency], StageEnds]:
         """What marks the end of all, and of each stage."""
         resources, turns = self._resources, self._counts.micro_batches * self._placement.fold
         weights = Weights(self._flow, self._placement, shared, mirrors)
         loops = [
-            (slots, rows[device], copy, weights.for_loop([self.partition.segments[key] for key in slots], copy))
+            (slots, start.rows[device], copy, weights.for_loop([self.partition.segments[key] for key in slots], copy))
             for copy in range(self._placement.copies)
             for device, slots in self._tables.slots.items()
         ]
-        ends = weights.reads + resources.transfers.run(turns)
-        for number, reader in enumerate(readers):
-            ends.append(_deal(reader, resources.feeds[number :: len(readers)], turns))
-        with after(resources.begin_step(shared) + weights.fetched):
-            ran = [self._loops.run(*loop) for loop in loops]
+        ends = [*start.cleared, *weights.reads, *resources.transfers.run(turns, start.cleared)]
+        for number, reader in enumerate(start.readers):
+            ends.append(_deal(reader, resources.feeds[number :: len(start.readers)], turns, start.cleared))
+        prepared = [*start.cleared, *resources.begin_step(shared), *weights.fetched]
         stage_ends: Dict[int, List[tf.Operation]] = {}
-        for (slots, *_), own in zip(loops, ran):
+        for slots, table, copy, copier in loops:
+            with after_nearby(prepared, self._placement.name(slots[0].stage, copy)):
+                own = self._loops.run(slots, table, copy, copier)
+            ends += own
             end = tf.group(own)
             for stage in {key.stage for key in slots}:
                 stage_ends.setdefault(stage, []).append(end)
-        return ends + [end for own in ran for end in own], stage_ends
+        return ends, stage_ends
 
     def _stages_that_may_fail(self) -> List[int]:
         """Those with checks or Python, which can raise an error even after their results have been used."""
@@ -182,7 +195,7 @@ class Lowering:
         return sorted({key.stage for key, segment in segments.items() if any(map(may_fail, segment.ops))})
 
 
-def _deal(reader: Reader, feeds: Sequence[Fifo], turns: Integer) -> tf.Tensor:
+def _deal(reader: Reader, feeds: Sequence[Fifo], turns: Integer, cleared: Sequence[Dependency]) -> tf.Tensor:
     """Deal one step's elements to `feeds` in turn. The end of the data fails here, and cancels the step."""
 
     def deal(turn: tf.Tensor) -> List[tf.Tensor]:
@@ -193,5 +206,5 @@ def _deal(reader: Reader, feeds: Sequence[Fifo], turns: Integer) -> tf.Tensor:
         with tf.control_dependencies([dealt]):
             return [turn + 1]
 
-    with tf.device(reader.device):
+    with tf.device(reader.device), after_nearby(cleared, *(feed.device for feed in feeds)):
         return repeat(turns, deal, [], "feed")[0]

@@ -49,16 +49,19 @@ class Update:
         self._common.bind(state, [one.working_copies[0].handle for one in state.values()])
         with tf.control_dependencies([op for one in state.values() for op in one.average_replicas()]):
             applied = [tf.group(self._apply(exchange))]
+        # The stages' entries set out for the host while the update runs.
+        outfeeds, own = self._resources.outfeeds, [one for one in enqueues if self._flow.is_update(one.op)]
+        entries = {enqueue: outfeeds[enqueue].take() for enqueue in enqueues if enqueue not in own}
         with tf.control_dependencies(applied):
-            own = [enqueue for enqueue in enqueues if self._flow.is_update(enqueue.op)]
             ready = self._pass([], own) if own else []
             skips = self._common.values(self._flow.trace.context.skips)
-            with tf.control_dependencies(ready):
-                entries = [collector.take() for collector in self._resources.outfeeds.values()]
             commits = [one.commit(tf.reduce_any(skips) if skips else None) for one in state.values()]
-        one_replica = self._placement.replicas == 1
-        entries = [[tensor[:, 0] for tensor in tensors] if one_replica else tensors for tensors in entries]
-        return applied + commits + [enqueue.store.publish(tensors) for enqueue, tensors in zip(enqueues, entries)]
+        with tf.control_dependencies([*applied, *ready]):
+            entries.update({enqueue: outfeeds[enqueue].take() for enqueue in own})
+            return applied + commits + [self._publish(enqueue, entries[enqueue]) for enqueue in enqueues]
+
+    def _publish(self, enqueue: marks.Enqueue, tensors: List[tf.Tensor]) -> tf.Operation:
+        return enqueue.store.publish([tensor[:, 0] for tensor in tensors] if self._placement.replicas == 1 else tensors)
 
     def _apply(self, exchange: Exchange) -> List[Dependency]:
         flow, differing = self._flow, self._divergence.ops

@@ -26,7 +26,8 @@ def choose_kernels(analysis: Analysis, counts: Counts) -> SessionNeeds:
     spec, workload = analysis.spec, Workload(analysis, counts)
     kernels = by_rule(workload, spec.kernels or Kernels())
     is_open = spec.kernels is None and spec.jit is None
-    if is_open and workload.on_cpu and tfcompat.COMPILES_FUNCTIONS and not analysis.placement.is_remote:
+    is_in_reach = workload.cluster is not None or not analysis.placement.is_remote
+    if is_open and is_in_reach and workload.on_cpu and tfcompat.COMPILES_FUNCTIONS:
         cached = cache.load(workload.key())
         if cached is not None:
             kernels = by_rule(workload, cached)
@@ -54,8 +55,9 @@ def _timed(analysis: Analysis, workload: Workload, start: Kernels) -> Kernels:
     count = -(-contest.trial_count(workload, start) // merged) * merged
     count = spec.schedule.count if isinstance(spec.schedule, Schedule) else count
     _logger.info("Timing kernels for this machine, once. It takes about %.0f s.", contest.cost(workload, start))
+    target = workload.cluster.target if workload.cluster else ""
     try:
-        return contest.fastest(workload, start, lambda one: Trial(analysis, count, one, _needs(workload, one)))
+        return contest.fastest(workload, start, lambda one: Trial(analysis, count, _needs(workload, one), target))
     except (CannotImitate, tf.errors.OpError) as error:  # made-up values can be ones that the model refuses
         _logger.debug("The kernels cannot be timed without real data: %r", error)
         return start

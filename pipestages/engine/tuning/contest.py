@@ -34,7 +34,7 @@ def changes(workload: Workload, start: Kernels) -> List[Dict[str, Any]]:
         found.append({"in_flight": in_flight + 1})
     if workload.fixed_threads:
         found = [dict(change, threads=workload.fixed_threads) for change in found]
-    return [change for place, change in enumerate(found) if change not in found[:place]]
+    return [one for place, one in enumerate(found) if one not in found[:place] and replace(start, **one) != start]
 
 
 def trial_count(workload: Workload, start: Kernels) -> int:

@@ -24,7 +24,9 @@ def by_rule(workload: Workload, given: Kernels) -> Kernels:
     has_spare = at_once(workload, in_flight) < machine.cores() or (xla == "all" and not tfcompat.IS_TF1)
     filled = Kernels(xla, "plain", threads=machine.cores() if has_spare else 1)
     if workload.fixed_threads and given.threads not in (None, workload.fixed_threads):
-        report_once(f"threads={given.threads} has no effect on eager code. Set it with tf.config.threading.")
+        where = "eager code. Set it with tf.config.threading"
+        where = "a cluster, where each worker uses all its cores" if workload.cluster else where
+        report_once(f"threads={given.threads} has no effect on {where}.")
     threads = workload.fixed_threads or given.threads or filled.threads
     return replace(filled, **{**given.given(), "in_flight": in_flight, "threads": threads})
 

@@ -19,8 +19,11 @@ class SessionNeeds:
     trains: bool
 
 
-def configure_session(config: tf.ConfigProto, needs_of_all: Sequence[SessionNeeds]) -> tf.ConfigProto:
-    """Fill in what `config` leaves open, and return it."""
+def configure_session(config: tf.ConfigProto, needs_of_all: Sequence[SessionNeeds], remote: bool) -> tf.ConfigProto:
+    """Fill in what `config` leaves open, and return it. A `remote` session connects to a server."""
+    config.isolate_session_state |= remote
+    if not needs_of_all:
+        return config
     devices = [tf.DeviceSpec.from_string(name) for needs in needs_of_all for name in needs.devices]
     cpus = 1 + max((device.device_index or 0 for device in devices if device.device_type == "CPU"), default=0)
     config.device_count["CPU"] = max(cpus, config.device_count["CPU"])
@@ -29,6 +32,7 @@ def configure_session(config: tf.ConfigProto, needs_of_all: Sequence[SessionNeed
         config.gpu_options.allow_growth |= not config.gpu_options.per_process_gpu_memory_fraction
     else:
         _tune_for_cpu(config, needs_of_all)
+    config.use_per_session_threads &= not remote  # servers have their own
     return config
 
 

@@ -8,12 +8,13 @@ import time
 from typing import Any, Dict, List, Sequence
 
 from pipestages import tfcompat
-from pipestages.core.kernels import Kernels
 from pipestages.engine.analyse.dataflow import Dataflow, Rate
 from pipestages.engine.buffers.feeds import Reader
+from pipestages.engine.devices.variables import place_ops
 from pipestages.engine.lower.copier import Copier
 from pipestages.engine.lower.lowering import Analysis, Counts, Lowering
 from pipestages.engine.tuning.sessions import SessionNeeds, configure_session
+from pipestages.graph.device_names import worker_of
 from pipestages.graph.effects import called_functions
 from pipestages.graph.storage import RawVariable
 from pipestages.graph.types import Dependency
@@ -25,13 +26,14 @@ class CannotImitate(Exception):
 
 
 class Trial:
-    def __init__(self, analysis: Analysis, count: int, kernels: Kernels, needs: SessionNeeds) -> None:
-        self.kernels = kernels
+    def __init__(self, analysis: Analysis, count: int, needs: SessionNeeds, target: str) -> None:
+        self.kernels = kernels = needs.kernels
         with tf.Graph().as_default() as graph, tf.name_scope("trial"), tfcompat.control_flow_version(1):
             imitations = _Imitations(analysis.flow)
             readers = [imitations] if analysis.flow.trace.elements else []
             self._step = Lowering(analysis, Counts(count, 1), kernels).without_update(imitations.copier, readers)
-        self._session = tf.Session(graph=graph, config=configure_session(tf.ConfigProto(), [needs]))
+            place_ops(graph.get_operations(), analysis.placement)
+        self._session = tf.Session(target, graph, configure_session(tf.ConfigProto(), [needs], remote=bool(target)))
         self._session.run(imitations.initializers)
 
     def seconds(self) -> float:
@@ -77,7 +79,7 @@ class _Imitations(Reader):
         if known is not None:
             return tf.constant(known, tensor.dtype)
         # From a variable, or TensorFlow would fold what is computed from it.
-        value = self._variable(tensor.dtype.base_dtype, tensor.shape, "").read()
+        value = self._variable(tensor.dtype.base_dtype, tensor.shape, op.device if worker_of(op.device) else "").read()
         value.set_shape(tensor.shape)
         return value
 
@@ -86,7 +88,8 @@ class _Imitations(Reader):
             raise CannotImitate
         variable = RawVariable("imitation", dtype, shape, device)
         # Zero is a valid index and label. Floats differ, so that they lie on pages of their own, as real ones do.
-        value = tf.cast(tf.random.uniform(shape, 0.0, 0.01), dtype) if dtype.is_floating else tf.zeros(shape, dtype)
+        with tf.device(device):
+            value = tf.cast(tf.random.uniform(shape, 0.0, 0.01), dtype) if dtype.is_floating else tf.zeros(shape, dtype)
         self.initializers.append(variable.assign(value))
         return variable
 

@@ -1,6 +1,6 @@
 """`Workload`: the sizes, costs and traits of a pipeline on which the choice of kernels rests."""
 
-from pipestages import tfcompat
+from pipestages import cluster, tfcompat
 from pipestages.base import machine
 from pipestages.engine.analyse.dataflow import Rate, joins_replicas
 from pipestages.engine.kernels.operations import VIEWS
@@ -20,6 +20,8 @@ class Workload:
         ops: those that run for each micro-batch.
         turns: the micro-batches that each copy of the pipeline takes in a step; None if a tensor says.
         busy: how many devices the schedule keeps at work at once.
+        cluster: the one that it runs on, if this process has joined it.
+        fixed_threads: those within a kernel, where a session cannot choose: in eager code, and in a cluster's servers.
         seconds: a guess at one micro-batch's time on one core.
         size: the bytes of all that one micro-batch computes.
         weights: the bytes of what all micro-batches share.
@@ -29,7 +31,8 @@ class Workload:
         self.spec, self.placement, flow = analysis.spec, analysis.placement, analysis.flow
         self.ops, count = flow.at(Rate.MICRO_BATCH), counts.micro_batches
         self.turns = count * self.placement.fold if isinstance(count, int) else None
-        self.fixed_threads = flow.trace.context.threads
+        self.cluster = cluster.current() if self.placement.is_remote else None
+        self.fixed_threads = self.cluster.workers[0].cores if self.cluster else flow.trace.context.threads
         self.trains = len(analysis.kinds) > 1
         self.takes_turns = bool(self.spec.training) and self.spec.schedule is PipelineSchedule.Sequential
         self.busy = self.placement.copies if self.takes_turns else self.placement.loops

@@ -42,8 +42,8 @@ def trials(monkeypatch):
         def close(self):
             made.remove(self)
 
-    def make(analysis, count, kernels, demand):
-        made.append(Trial(kernels))
+    def make(analysis, count, needs, target):
+        made.append(Trial(needs.kernels))
         make.count += 1
         assert len(made) <= 2
         return made[-1]
