@@ -22,6 +22,7 @@ import pytest
 from pipestages.cli.main import main
 from pipestages.cluster.layout import Layout, Task
 from pipestages.cluster.mailbox import NEWS, Mailbox
+from pipestages.cluster.peer import Peer
 from pipestages.cluster.ports import reserved_ports
 from pipestages.cluster.server import start_server
 from pipestages.cluster.transport import descriptors, early_callers
@@ -100,6 +101,16 @@ def test_what_a_caller_sends_while_it_is_redirected_arrives_whole_and_in_order()
         assert client.recv(1) == b"!"
 
 
+def test_only_the_connections_of_a_workers_socket_get_larger_buffers(tasks):
+    folder, (other, _) = SocketFolder(), socket.socketpair()
+    with folder.listen(tasks[0]) as listener:
+        folder.publish(tasks[0])
+        with folder.connect(tasks[0]), listener.accept()[0] as accepted:
+            descriptors.widen_accepted(listener.getsockname())
+            widened, usual = (one.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) for one in (accepted, other))
+    assert widened > usual
+
+
 def send_with_epoll(connection, data):
     """As gRPC does, which is woken only through the entry that it made at the start."""
     unsent = memoryview(data)
@@ -118,6 +129,7 @@ def test_another_user_cannot_reach_a_workers_socket(tasks):
     program = f"import os, socket; os.chdir({tempfile.tempdir!r}); os.setuid(65534); s = socket.socket(socket.AF_UNIX)"
     path = os.path.join(os.path.basename(folder.path), os.path.basename(folder.socket_of(tasks[0])))
     with folder.listen(tasks[0]):
+        folder.publish(tasks[0])
         os.chmod(folder.socket_of(tasks[0]), 0o777)  # as under the most careless umask
         run = subprocess.run([sys.executable, "-c", f"{program}; s.connect({path!r})"], stderr=subprocess.PIPE)
     assert b"PermissionError" in run.stderr
@@ -142,9 +154,13 @@ def test_a_folder_that_is_not_private_is_refused(spoil, tmp_path):
 
 def test_a_live_workers_address_is_refused_and_a_dead_ones_is_taken_over(tasks):
     folder = SocketFolder()
-    with folder.listen(tasks[0]), pytest.raises(UserError, match=f"port {tasks[0].port}"):
-        folder.listen(tasks[0])
     with folder.listen(tasks[0]):
+        for prepare in (lambda _: None, folder.publish):
+            prepare(tasks[0])
+            with pytest.raises(UserError, match=f"port {tasks[0].port}"):
+                folder.listen(tasks[0])
+    with folder.listen(tasks[0]):
+        folder.publish(tasks[0])
         folder.connect(tasks[0]).close()
 
 
@@ -170,6 +186,21 @@ def test_a_call_before_the_port_is_closed_is_never_served(stays, tasks):
             assert not early_callers._calls_begun() and (not stays or call.code() == grpc.StatusCode.UNAVAILABLE)
 
 
+def test_a_worker_that_calls_while_another_starts_is_not_taken_for_a_stranger(tasks, monkeypatch):
+    def late(port):
+        time.sleep(1.5)
+        return early_callers.anyone_called(port)
+
+    first, second = (PrivateRoutes(Layout(tasks, task)) for task in tasks)
+    start_server(Layout(tasks, tasks[0]), first)
+    peer = Peer(tasks[1], first, interval=0.25)
+    monkeypatch.setattr("pipestages.cluster.transport.routes.anyone_called", late)
+    start_server(Layout(tasks, tasks[1]), second)
+    assert peer.met.wait(200)
+    peer.stop_pinging(200)
+    peer.gone.set()
+
+
 class Echo:
     """A tunnel on loopback, before a server that sends back what it gets."""
 
@@ -180,6 +211,7 @@ class Echo:
         self.task, self.callers = Task("worker", index, *listener.getsockname()), 0
         self.tunnel = Tunnel(str(secret), listener, folder, self.task)
         threading.Thread(target=self._serve, args=[folder.listen(self.task)], daemon=True).start()
+        folder.publish(self.task)
 
     def _serve(self, listener):
         while True:

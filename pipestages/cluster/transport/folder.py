@@ -35,21 +35,21 @@ class SocketFolder:
         return f"/proc/self/fd/{self.descriptor}/{digest(socket.gethostname(), task.address)}"
 
     def listen(self, task: Task) -> socket.socket:
-        with contextlib.suppress(FileNotFoundError, ConnectionRefusedError), self.connect(task):
-            raise UserError(f"Another of your workers has the port {task.port}. Is an earlier run still going?")
+        """Nobody finds the socket until it is published."""
+        for path in (self.socket_of(task), self._unpublished(task)):
+            with contextlib.suppress(FileNotFoundError, ConnectionRefusedError), _connected(path):
+                raise UserError(f"Another of your workers has the port {task.port}. Is an earlier run still going?")
         self.remove(task)  # left by a worker that was killed
         listener = socket.socket(socket.AF_UNIX)
-        listener.bind(self.socket_of(task))
+        listener.bind(self._unpublished(task))
         listener.listen(socket.SOMAXCONN)
         return listener
 
+    def publish(self, task: Task) -> None:
+        os.rename(self._unpublished(task), self.socket_of(task))
+
     def connect(self, task: Task) -> socket.socket:
-        with contextlib.ExitStack() as stack:
-            connection = stack.enter_context(socket.socket(socket.AF_UNIX))
-            connection.settimeout(_SECONDS_TO_CONNECT)
-            connection.connect(self.socket_of(task))
-            stack.pop_all()
-        return connection
+        return _connected(self.socket_of(task))
 
     def refresh(self, task: Task) -> None:
         """Cleaners of temporary folders remove what has not been touched for some days."""
@@ -57,5 +57,18 @@ class SocketFolder:
             os.utime(self.socket_of(task))
 
     def remove(self, task: Task) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.socket_of(task))
+        for path in (self.socket_of(task), self._unpublished(task)):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def _unpublished(self, task: Task) -> str:
+        return f"{self.socket_of(task)}.new"
+
+
+def _connected(path: str) -> socket.socket:
+    with contextlib.ExitStack() as stack:
+        connection = stack.enter_context(socket.socket(socket.AF_UNIX))
+        connection.settimeout(_SECONDS_TO_CONNECT)
+        connection.connect(path)
+        stack.pop_all()
+    return connection

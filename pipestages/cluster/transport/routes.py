@@ -60,13 +60,15 @@ class PrivateRoutes:
 
     def adopt(self, port: int) -> None:
         with self._listener:
+            name = self._listener.getsockname()
             if not descriptors.close_port(port, self._listener):
                 raise _refusal(f"the socket that listens on port {port} was not found")
         if anyone_called(port):
             raise UserError(f"Someone connected to port {port} as it opened, so the server was not started. Try again.")
+        self._folder.publish(self._own)  # only now, or another worker's first call could be taken for a stranger's
         if self._secret:
             self._tunnel = Tunnel(self._secret, _public_listener(self._own.port), self._folder, self._own)
-        threading.Thread(target=self._redirect_calls, name="pipestages-routes", daemon=True).start()
+        threading.Thread(target=self._tend, args=[name], name="pipestages-routes", daemon=True).start()
 
     def knock(self, task: Task) -> None:
         connection = self._connect_nearby(task)
@@ -87,13 +89,14 @@ class PrivateRoutes:
             raise ConnectionRefusedError(f"{task} has no socket in {self._folder.path}")
         return None
 
-    def _redirect_calls(self) -> None:
+    def _tend(self, listener_name: str) -> None:
+        """Redirects gRPC's calls, and looks after the server's sockets in between."""
         selector = selectors.DefaultSelector()
         for task, entrance in self._entrances.items():
             selector.register(entrance, selectors.EVENT_READ, task)
         while True:
             self._folder.refresh(self._own)
-            descriptors.widen_accepted(self._folder.socket_of(self._own))  # gRPC does not say when it has accepted one
+            descriptors.widen_accepted(listener_name)  # gRPC does not say when it has accepted one
             for key, _ in selector.select(_SECONDS_BETWEEN_REFRESHES):
                 with contextlib.suppress(OSError), self._entrances[key.data].accept()[0] as call:  # gRPC calls again
                     if descriptors.find_caller(call) is not None:
