@@ -10,6 +10,8 @@ import pipestages as ps
 from benchmarks.models import bert_data
 from benchmarks.workloads import WORKLOADS, Workload
 from pipestages import cluster
+from pipestages.graph.buckets import bytes_of
+from pipestages.graph.storage import held_by
 from pipestages.tfcompat import tf
 from pipestages.tfcompat.redirected import Redirected
 
@@ -64,4 +66,4 @@ def sizes(changes: Dict[str, Any]) -> Tuple[int, int]:
 
 
 def _bytes(handle: tf.Tensor) -> int:
-    return tf.TensorShape(handle.op.get_attr("shape")).num_elements() * handle.op.get_attr("dtype").size
+    return bytes_of(held_by(handle.op))

@@ -21,6 +21,11 @@ def with_shapes(tensors: Sequence[tf.Tensor], like: Sequence[Shaped]) -> List[tf
     return list(tensors)
 
 
+def held_by(variable: tf.Operation) -> tf.TensorSpec:
+    """The shape and the dtype of a variable's value."""
+    return tf.TensorSpec(variable.get_attr("shape"), variable.get_attr("dtype"))
+
+
 class RawVariable:
     """A bare resource variable."""
 

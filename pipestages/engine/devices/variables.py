@@ -7,7 +7,9 @@ from pipestages import tfcompat
 from pipestages.cluster import host_device
 from pipestages.cluster.recipes import needs_the_chief
 from pipestages.engine.devices.placement import Placement
+from pipestages.graph.buckets import bytes_of
 from pipestages.graph.effects import PYTHON_OPS, VARIABLE_OPS
+from pipestages.graph.storage import held_by
 from pipestages.tfcompat import tf
 
 
@@ -25,11 +27,11 @@ def place_variables(
     divided = {variable.op for variable in tf.trainable_variables()} if divide else set()
     held: Dict[str, int] = Counter()
     moves = {}
-    for variable in sorted(users, key=lambda op: (-_bytes(op), op.name)):
+    for variable in sorted(users, key=lambda op: (-bytes_of(held_by(op)), op.name)):
         devices = _devices_of(placement, users[variable])
         if variable in divided and variable.device in ("", *devices):
             moves[variable] = min(devices, key=held.__getitem__)
-            held[moves[variable]] += _bytes(variable)
+            held[moves[variable]] += bytes_of(held_by(variable))
         elif not variable.device:
             moves[variable] = devices[0]
     _move({variable: device for variable, device in moves.items() if device != variable.device})
@@ -73,10 +75,6 @@ def _devices_of(placement: Placement, stage: int) -> List[str]:
         with tf.device(device):
             devices.append(tfcompat.current_device())
     return devices
-
-
-def _bytes(variable: tf.Operation) -> int:
-    return (tf.TensorShape(variable.get_attr("shape")).num_elements() or 0) * variable.get_attr("dtype").size
 
 
 def _move(moves: Mapping[tf.Operation, str]) -> None:

@@ -13,12 +13,12 @@ from pipestages.engine.buffers.accumulators import Accumulator, summed
 from pipestages.engine.devices.collectives import connect
 from pipestages.engine.lower.replication import Replication
 from pipestages.engine.lower.resources import Resources
-from pipestages.engine.partition.slicing import shape_of
 from pipestages.engine.partition.update_groups import Group
 from pipestages.engine.trace.gradients import Gradient
 from pipestages.graph.buckets import buckets, bytes_of, pack, unpack
 from pipestages.graph.loops import after
 from pipestages.graph.slices import Slices
+from pipestages.graph.storage import held_by
 from pipestages.graph.types import Dependency
 from pipestages.tfcompat import tf
 
@@ -72,7 +72,7 @@ class Exchange:
     def gather_weights(self, updated: Sequence[Dependency]) -> List[Dependency]:
         """Once every copy has `updated` its slices, give each the whole weights."""
         entries = [
-            _Entry(handle, group, tf.TensorSpec(shape_of(handle), handle.op.get_attr("dtype")))
+            _Entry(handle, group, held_by(handle.op))
             for group in self._groups
             for handle in group.variables
             if group.slices is not None and handle not in group.state

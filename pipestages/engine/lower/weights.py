@@ -9,7 +9,7 @@ from pipestages.engine.devices.variables import counterparts
 from pipestages.engine.lower.copier import Copier
 from pipestages.engine.partition.segments import Segment
 from pipestages.engine.trace.recorder import Phase
-from pipestages.graph.storage import RawVariable
+from pipestages.graph.storage import RawVariable, held_by
 from pipestages.graph.types import Dependency
 from pipestages.tfcompat import tf
 
@@ -97,10 +97,10 @@ class Weights:
     def _fetch(self, handle: tf.Tensor, source: tf.Tensor, device: str) -> RawVariable:
         """A variable on `device` that gets the value of `source`, which stands for `handle`, in each step."""
         if (handle, device) not in self._fetches:
-            dtype, shape = handle.op.get_attr("dtype"), tf.TensorShape(handle.op.get_attr("shape"))
-            fetched = self._fetches[handle, device] = RawVariable("fetched", dtype, shape, device)
+            like = held_by(handle.op)
+            fetched = self._fetches[handle, device] = RawVariable("fetched", like.dtype, like.shape, device)
             with tf.device(source.device):
-                self.fetched.append(fetched.assign(tf.raw_ops.ReadVariableOp(resource=source, dtype=dtype)))
+                self.fetched.append(fetched.assign(tf.raw_ops.ReadVariableOp(resource=source, dtype=like.dtype)))
         return self._fetches[handle, device]
 
     def _named(self, op: tf.Operation) -> ContextManager[str]:
