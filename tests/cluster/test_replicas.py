@@ -10,6 +10,7 @@ import pytest
 import pipestages as ps
 from pipestages import optim
 from pipestages.core.wrapper import OptimizerWrapper
+from pipestages.engine.buffers import mirrors
 from pipestages.graph.fingerprints import checksum
 from pipestages.graph.walking import in_order, sources
 from pipestages.tfcompat import tf
@@ -196,6 +197,24 @@ def test_replicas_follow_every_write_and_checkpoints_open_on_any_layout(tmp_path
     assert_values(states[5], states[1], rtol=0)  # a restore goes on bit for bit
     stored = tf.train.load_checkpoint(str(tmp_path / "model"))
     assert_values({name: stored.get_tensor(name) for name in stored.get_variable_to_shape_map()}, states[0], rtol=0)
+
+
+@pytest.mark.parametrize("xla", ["all", thorough("elementwise")])
+def test_replicas_stay_equal_to_the_last_bit_with_compiled_kernels(xla):
+    """Or each run would begin by sending all weights and state round."""
+
+    def first(x, ids, y):
+        return tf.tanh(dense("wide", tf.tanh(dense("in", x, 300)), 131)), y
+
+    stages = [first, lambda h, y: harness.squared_error(dense("out", h, 4), y)]
+    layout = {"devices": CPUS[:2], "device_mapping": [0, 0], "repeat_count": 4, "kernels": f"xla={xla}"}
+    op, infeed, _ = build(OPTIMIZERS["reductions"][0](), stages, **layout)
+    handles = [one for one in tf.get_default_graph().get_operations() if one.type == "VarHandleOp"]
+    copies = [mirrors.read(one.outputs[0]) for one in handles if b"mirror" in one.get_attr("shared_name")]
+    with started(infeed) as session:
+        session.run(op)
+        originals, copies = session.run([tf.global_variables(), copies])
+    assert len(copies) == 12 and {one.tobytes() for one in copies} <= {one.tobytes() for one in originals}
 
 
 @pytest.mark.thorough

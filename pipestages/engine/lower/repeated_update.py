@@ -43,12 +43,12 @@ class RepeatedUpdate:
     def _repeat(self, op: tf.Operation, group: Group, after: Sequence[Dependency]) -> None:
         copier, results = self._copier, []
         is_cut = slicing.sliced_inputs(op) if group.slices else [False] * len(op.inputs)
+        # Mirrors have to stay equal to the last bit, and XLA rounds an op according to what it is fused with.
+        may_compile = group.slices is not None and op in copier.region.compiled
         for copy, device in enumerate(group.devices):
             inputs = [self._input(tensor, cut, group, copy) for tensor, cut in zip(op.inputs, is_cut)]
             waits = [*after, *(one for need in self._flow.after[op] for one in self._ends_for(need, group, copy))]
-            with tf.device(device), tf.control_dependencies(waits), copier.region.compiling(
-                op in copier.region.compiled
-            ):
+            with tf.device(device), tf.control_dependencies(waits), copier.region.compiling(may_compile):
                 results.append(self._make(op, inputs, group, copy))
         self._copies[op] = results
         for index, tensor in enumerate(op.outputs):

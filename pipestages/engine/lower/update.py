@@ -163,7 +163,7 @@ class Update:
 
     def _mean(self, placeholder: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
         """The mean of all replicas' gradients, on the device that has `total`, the sum over the copies."""
-        with tf.device(total.device), self._common.region.compiling():
+        with tf.device(total.device):
             return self._scaled(total, self._placement.copies, placeholder.dtype)
 
     def _scaled(self, total: tf.Tensor, terms: int, dtype: tf.DType) -> tf.Tensor:
