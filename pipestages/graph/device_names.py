@@ -9,6 +9,11 @@ def worker_of(device: str) -> str:
     return "" if spec.job in (None, "localhost") else f"/job:{spec.job}/task:{spec.task or 0}"
 
 
+def names_a_worker(device: str) -> bool:
+    """Whether both the job and the task are given."""
+    return bool(worker_of(device)) and tf.DeviceSpec.from_string(device).task is not None
+
+
 def on_any_worker(device: str) -> str:
     """`device` without its job and task, so that the enclosing scope chooses those."""
     return tf.DeviceSpec.from_string(device).replace(job=None, replica=None, task=None).to_string()

@@ -3,7 +3,7 @@
 from typing import Callable, ContextManager, List, Sequence
 
 from pipestages import tfcompat
-from pipestages.graph.device_names import host_of, worker_of
+from pipestages.graph.device_names import host_of, names_a_worker, worker_of
 from pipestages.graph.types import Dependency, Integer
 from pipestages.tfcompat import tf
 
@@ -18,8 +18,10 @@ def after(needs: Sequence[Dependency]) -> ContextManager[None]:
 
 def after_nearby(needs: Sequence[Dependency], *devices: str) -> ContextManager[None]:
     """Like `after`, but leaves out what runs on other workers than those of `devices`: that costs a round trip."""
+    if not all(map(names_a_worker, devices)):  # an enclosing scope may choose one
+        return after(needs)
     workers = {"", *map(worker_of, devices)}
-    with tf.device(host_of(devices[0]) if worker_of(devices[0]) else ""):
+    with tf.device(host_of(devices[0])):
         return after([need for need in needs if worker_of(need.device) in workers])
 
 

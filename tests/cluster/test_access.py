@@ -1,6 +1,7 @@
 """Who gets in, on one machine and through a tunnel. Callers call only the test's own servers, on loopback."""
 
 import contextlib
+import errno
 import functools
 import json
 import os
@@ -109,6 +110,21 @@ def test_only_the_connections_of_a_workers_socket_get_larger_buffers(tasks):
             descriptors.widen_accepted(listener.getsockname())
             widened, usual = (one.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) for one in (accepted, other))
     assert widened > usual
+
+
+def test_a_worker_goes_on_tending_its_sockets_after_running_out_of_descriptors(tasks, monkeypatch):
+    looks = []
+
+    def run_out(name):
+        looks.append(name)
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(descriptors, "widen_accepted", run_out)
+    routes = PrivateRoutes(Layout(tasks, tasks[0]))
+    server = tf.distribute.Server({"worker": ["localhost:0"]}, start=False)
+    routes.adopt(int(tf.compat.as_str(server.target).rpartition(":")[2]))
+    wait_for(lambda: len(looks) > len(set(looks)))
+    routes.close()
 
 
 def send_with_epoll(connection, data):

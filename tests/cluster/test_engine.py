@@ -78,6 +78,18 @@ def test_a_number_of_threads_is_reported_since_the_servers_have_their_own(caplog
     assert ps.kernels_of(op).threads == 1 and "threads=3 has no effect on a cluster" in caplog.text
 
 
+@pytest.mark.parametrize("steps", [1, pytest.param(2, marks=pytest.mark.thorough)])
+def test_an_enclosing_device_scope_may_choose_the_worker(steps, monkeypatch):
+    pipeline, case = ps.pipeline, Case(models.plain, steps=steps)
+
+    def on_a_worker(*arguments, **options):
+        with tf.device("/job:worker/task:1"):
+            return pipeline(*arguments, **options)
+
+    monkeypatch.setattr(ps, "pipeline", on_a_worker)
+    assert_same(run_pipelined(case, functools.partial(ps.Session, servers.target())), run_plain(case))
+
+
 def test_the_first_stage_starts_without_word_from_other_workers():
     with workers(2):
         stages = [lambda x: scalar() * x, lambda x: tf.tanh(scalar("v") * x)]

@@ -36,7 +36,7 @@ class SocketFolder:
 
     def listen(self, task: Task) -> socket.socket:
         """Nobody finds the socket until it is published."""
-        for path in (self.socket_of(task), self._unpublished(task)):
+        for path in (self._unpublished(task), self.socket_of(task)):  # in the order that a socket has them
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError), _connected(path):
                 raise UserError(f"Another of your workers has the port {task.port}. Is an earlier run still going?")
         self.remove(task)  # left by a worker that was killed

@@ -96,7 +96,8 @@ class PrivateRoutes:
             selector.register(entrance, selectors.EVENT_READ, task)
         while True:
             self._folder.refresh(self._own)
-            descriptors.widen_accepted(listener_name)  # gRPC does not say when it has accepted one
+            with contextlib.suppress(OSError):  # out of descriptors, for the moment
+                descriptors.widen_accepted(listener_name)  # gRPC does not say when it has accepted one
             for key, _ in selector.select(_SECONDS_BETWEEN_REFRESHES):
                 with contextlib.suppress(OSError), self._entrances[key.data].accept()[0] as call:  # gRPC calls again
                     if descriptors.find_caller(call) is not None:

@@ -1,5 +1,6 @@
 """The choice of kernels: the user's, else the cache's, else by timing if the run repays that, else by rule."""
 
+import contextlib
 import logging
 
 from pipestages import tfcompat
@@ -17,6 +18,7 @@ from pipestages.tfcompat import tf
 _USUAL_GAIN = 0.1
 # For a run of unknown length: the steps that it is taken to have, and the most seconds to stake on that guess.
 _ASSUMED_STEPS, _LARGEST_STAKE = 1000, 60
+_LOST_WORKER = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 
 _logger = logging.getLogger(__name__)
 
@@ -32,8 +34,9 @@ def choose_kernels(analysis: Analysis, counts: Counts) -> SessionNeeds:
         if cached is not None:
             kernels = by_rule(workload, cached)
         elif _repays_timing(workload, kernels):
-            kernels = _timed(analysis, workload, kernels)
-            cache.save(workload.key(), kernels)
+            with contextlib.suppress(*_LOST_WORKER):  # the watch reports it, and the next run times again
+                kernels = _timed(analysis, workload, kernels)
+                cache.save(workload.key(), kernels)
     return _needs(workload, kernels)
 
 
@@ -58,6 +61,8 @@ def _timed(analysis: Analysis, workload: Workload, start: Kernels) -> Kernels:
     target = workload.cluster.target if workload.cluster else ""
     try:
         return contest.fastest(workload, start, lambda one: Trial(analysis, count, _needs(workload, one), target))
+    except _LOST_WORKER:
+        raise
     except (CannotImitate, tf.errors.OpError) as error:  # made-up values can be ones that the model refuses
         _logger.debug("The kernels cannot be timed without real data: %r", error)
         return start

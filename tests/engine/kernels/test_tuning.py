@@ -62,6 +62,17 @@ def chosen(width=4, **options):
 
 
 @timed
+def test_a_timing_that_loses_a_worker_is_made_again(trials, monkeypatch):
+    def lose(*_):
+        raise tf.errors.UnavailableError(None, None, "Socket closed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(contest, "fastest", lose)
+        assert chosen(expected_steps=LONG).xla == "none"
+    assert chosen(expected_steps=LONG).xla == "all"
+
+
+@timed
 def test_the_fastest_is_kept_for_this_graph_and_this_machine(trials, monkeypatch):
     first = chosen(expected_steps=LONG)
     assert (first.xla, first.matmul) == ("all", "transposed")
