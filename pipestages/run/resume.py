@@ -5,6 +5,7 @@ import logging
 from dataclasses import replace
 from typing import Any, Dict, Optional
 
+from pipestages import cluster
 from pipestages.base.filesystem.paths import as_path
 from pipestages.config.checked import Config
 from pipestages.config.keys import Role
@@ -127,5 +128,6 @@ def keep_kernels(runner: Runner, resumed: Optional[Checkpoint]) -> None:
         return _logger.info("The run began on another kind of machine, so its kernels are chosen anew.")
     # A record that names none is from before there was a choice: one micro-batch at a time, and the rest by rule.
     kernels = Kernels.parse(resumed.training.get("kernels", "in_flight=1"))
+    kernels = replace(kernels, threads=None) if cluster.current() else kernels  # servers have their own
     kernels = replace(kernels, **Kernels.parse(runner.options.get("kernels") or {}).given())  # the model's, or a plan's
     runner.options["kernels"] = kernels if runner.options.get("jit") is None else replace(kernels, xla=None)
