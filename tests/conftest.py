@@ -70,6 +70,14 @@ def fresh_notices():
 
 
 @pytest.fixture
+def no_finalizers():
+    """For input that reaches the recursion limit. Python 3.6 aborts if an earlier test's graph is collected there."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
 def no_loss_curve(monkeypatch):
     """Drawing it takes longer than most tests train."""
     monkeypatch.setattr("pipestages.run.training.draw_loss_curve", lambda folder: None)

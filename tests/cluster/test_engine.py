@@ -79,15 +79,15 @@ def test_a_number_of_threads_is_reported_since_the_servers_have_their_own(caplog
 
 
 @pytest.mark.parametrize("steps", [1, pytest.param(2, marks=pytest.mark.thorough)])
-def test_an_enclosing_device_scope_may_choose_the_worker(steps, monkeypatch):
-    pipeline, case = ps.pipeline, Case(models.plain, steps=steps)
-
-    def on_a_worker(*arguments, **options):
-        with tf.device("/job:worker/task:1"):
-            return pipeline(*arguments, **options)
-
-    monkeypatch.setattr(ps, "pipeline", on_a_worker)
-    assert_same(run_pipelined(case, functools.partial(ps.Session, servers.target())), run_plain(case))
+def test_an_enclosing_device_scope_may_choose_the_worker(steps):
+    with tf.device("/job:worker/task:1"):
+        infeed, stages = counting(), [lambda x: x * scalar(), same]
+        options = {"repeat_count": steps, "optimizer_function": sgd(), "outfeed_mask": [True]}
+        op = ps.pipeline(stages, 4, infeed_queue=infeed, **options)
+    with ps.Session(servers.target()) as session:
+        session.run([tf.global_variables_initializer(), infeed.initializer])
+        session.run(op)
+        assert session.run(scalar()) == 1 - sum(range(4 * steps))
 
 
 def test_the_first_stage_starts_without_word_from_other_workers():

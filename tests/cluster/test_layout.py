@@ -52,6 +52,7 @@ def test_a_process_without_company_is_alone(monkeypatch, text):
     ],
     ids=lambda value: value[:30],
 )
+@pytest.mark.usefixtures("no_finalizers")
 def test_a_faulty_tf_config_is_explained(monkeypatch, text, message):
     monkeypatch.setenv("TF_CONFIG", text)
     with pytest.raises(UserError, match=message):

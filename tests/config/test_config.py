@@ -74,6 +74,7 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, name, content)
         pytest.param("a.yml", "#" * (2**20 + 1), "larger than the limit", id="large"),
     ],
 )
+@pytest.mark.usefixtures("no_finalizers")
 def test_a_faulty_config_is_refused_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, content, name)

@@ -185,6 +185,7 @@ def test_evaluation_tolerates_a_wrong_offset(read):
     ],
     ids=range(11),
 )
+@pytest.mark.usefixtures("no_finalizers")
 def test_bad_files_are_named(read, text, message):
     with pytest.raises(UserError, match=f"squad.json.*{message}"):
         read(text, training=True)
