@@ -9,7 +9,7 @@ from typing import Dict, List, Mapping, Sequence, Tuple
 from pipestages.engine.partition.slicing import shape_of
 from pipestages.graph.buckets import buckets, bytes_of, pack, unpack
 from pipestages.graph.fingerprints import fingerprints
-from pipestages.graph.storage import RawVariable
+from pipestages.graph.storage import RawVariable, held_by
 from pipestages.tfcompat import tf
 
 BUCKET_BYTES = 32 << 20
@@ -22,8 +22,7 @@ class Mirrors:
         self._counterparts = counterparts
         self._handles = {
             handle: [
-                handle if device == handle.device else RawVariable("mirror", *_like(handle), device).handle
-                for device in counterparts[handle.device]
+                handle if device == handle.device else _mirror(handle, device) for device in counterparts[handle.device]
             ]
             for handle in handles
         }
@@ -42,11 +41,11 @@ class Mirrors:
         """Make every mirror equal its variable. The results mark the end."""
         kinds: Dict[Tuple[str, tf.DType], List[tf.Tensor]] = {}
         for handle in self._handles:
-            kinds.setdefault((handle.device, _like(handle)[0]), []).append(handle)
+            kinds.setdefault((handle.device, held_by(handle.op).dtype), []).append(handle)
         ends: List[tf.Tensor] = []
         for handles in kinds.values():
             last: List[tf.Tensor] = []
-            for bucket in buckets(handles, lambda one: bytes_of(tf.TensorSpec(*_like(one)[::-1])), BUCKET_BYTES):
+            for bucket in buckets(handles, lambda one: bytes_of(held_by(one.op)), BUCKET_BYTES):
                 last = self._refresh_bucket(bucket, last)
                 ends += last
         return ends
@@ -67,10 +66,10 @@ class Mirrors:
 
 
 def read(handle: tf.Tensor) -> tf.Tensor:
-    dtype, shape = _like(handle)
+    like = held_by(handle.op)
     with tf.device(handle.device):
-        value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
-    value.set_shape(shape)
+        value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=like.dtype)
+    value.set_shape(like.shape)
     return value
 
 
@@ -98,5 +97,6 @@ def _fetch_if_stale(
     return tf.cond(is_fresh, lambda: tf.constant(False), fetch)
 
 
-def _like(handle: tf.Tensor) -> Tuple[tf.DType, tf.TensorShape]:
-    return handle.op.get_attr("dtype"), shape_of(handle)
+def _mirror(handle: tf.Tensor, device: str) -> tf.Tensor:
+    like = held_by(handle.op)
+    return RawVariable("mirror", like.dtype, like.shape, device).handle

@@ -8,7 +8,7 @@ from typing import List, Optional
 
 from pipestages.engine.buffers.micro_batch import MicroBatch
 from pipestages.engine.devices.placement import Placement
-from pipestages.graph.storage import RawVariable
+from pipestages.graph.storage import RawVariable, held_by
 from pipestages.tfcompat import tf
 
 
@@ -17,7 +17,8 @@ class StageVariable:
 
     def __init__(self, handle: tf.Tensor, stage: int, placement: Placement) -> None:
         self.handle, self._placement = handle, placement
-        self._dtype, shape = handle.op.get_attr("dtype"), tf.TensorShape(handle.op.get_attr("shape"))
+        like = held_by(handle.op)
+        self._dtype, shape = like.dtype, like.shape
         devices = placement.of_stage(stage)
         self.working_copies = [RawVariable("working_copy", self._dtype, shape, device) for device in devices]
         folded = tf.TensorShape([placement.fold]).concatenate(shape)

@@ -11,6 +11,7 @@ from pipestages.engine.analyse.dataflow import Dataflow
 from pipestages.engine.kernels import operations
 from pipestages.engine.kernels.clustering import WORTH_FUSING, Attributes, cluster_attributes
 from pipestages.engine.kernels.outlining import Outliner
+from pipestages.graph.storage import held_by
 from pipestages.tfcompat import tf
 
 
@@ -99,9 +100,8 @@ def _device_of(op: tf.Operation) -> Optional[str]:
 
 
 def _is_in_reach(variable: tf.Operation, device: str) -> bool:
-    dtype = variable.get_attr("dtype")  # TensorFlow keeps variables of other dtypes on the host, or may
-    is_sized = tf.TensorShape(variable.get_attr("shape")).is_fully_defined()
-    return dtype.is_floating and is_sized and variable.device == device
+    like = held_by(variable)  # TensorFlow keeps variables of other dtypes than floats on the host, or may
+    return like.dtype.is_floating and like.shape.is_fully_defined() and variable.device == device
 
 
 def _has_work(ops: List[tf.Operation]) -> bool:

@@ -11,10 +11,9 @@ from pipestages.engine.buffers.mirrors import Mirrors, read
 from pipestages.engine.buffers.sliced_state import SlicedState
 from pipestages.engine.devices.placement import Placement
 from pipestages.engine.devices.variables import counterparts
-from pipestages.engine.partition.slicing import shape_of
 from pipestages.engine.partition.update_groups import Group, UpdateGroups, can_mirror
 from pipestages.graph.loops import after
-from pipestages.graph.storage import RawVariable
+from pipestages.graph.storage import RawVariable, held_by
 from pipestages.graph.types import Dependency
 from pipestages.tfcompat import redirected, tf
 
@@ -52,9 +51,9 @@ class Replication:
             store = getattr(variable, "store", None) or SlicedState(variable, group.slices, group.devices)
             self._stores += [store] if (store.slices, store.devices) == (group.slices, group.devices) else []
             return store.handles
-        dtype, shape = handle.op.get_attr("dtype"), shape_of(handle)
+        like = held_by(handle.op)
         return [
-            RawVariable("weight_slice", dtype, group.slices.shape(shape, copy), device).handle
+            RawVariable("weight_slice", like.dtype, group.slices.shape(like.shape, copy), device).handle
             for copy, device in enumerate(group.devices)
         ]
 

@@ -16,7 +16,7 @@ from pipestages.engine.lower.lowering import Analysis, Counts, Lowering
 from pipestages.engine.tuning.sessions import SessionNeeds, configure_session
 from pipestages.graph.device_names import worker_of
 from pipestages.graph.effects import called_functions
-from pipestages.graph.storage import RawVariable
+from pipestages.graph.storage import RawVariable, held_by
 from pipestages.graph.types import Dependency
 from pipestages.tfcompat import tf
 
@@ -72,7 +72,8 @@ class _Imitations(Reader):
     def _make(self, tensor: tf.Tensor) -> tf.Tensor:
         op = tensor.op
         if op.type == "VarHandleOp":
-            return self._variable(op.get_attr("dtype"), tf.TensorShape(op.get_attr("shape")), op.device).handle
+            like = held_by(op)
+            return self._variable(like.dtype, like.shape, op.device).handle
         if tensor.dtype == tf.variant:  # what a conditional keeps for its gradient, which is left out too
             return tf.raw_ops.OptionalNone()
         known = None if tensor.dtype.is_floating else tf.get_static_value(tensor)
